@@ -1,13 +1,13 @@
 """Batching rules that make ``torch.func.vmap`` right and fast."""
 
 from batchrules import testing
-from batchrules.batched import Batched
-from batchrules.cpp_rules import load_cpp
+from batchrules.authoring.cpp_rules import load_cpp
+from batchrules.core.batched import Batched
+from batchrules.core.dispatch import install, installed, uninstall
+from batchrules.core.registry import rewrite, rule
 from batchrules.diagnosis.recorder import explain
 from batchrules.diagnosis.strict import strict
-from batchrules.dispatch import install, installed, uninstall
-from batchrules.looping.sequential import sequential
-from batchrules.registry import rewrite, rule
+from batchrules.programs.sequential import sequential
 from batchrules.testing.checks import check
 from batchrules.testing.reference import loop
 

@@ -27,7 +27,7 @@ def rules(request):
         yield
         batchrules.uninstall()
         return
-    if not batchrules.dispatch.is_installed():
+    if not batchrules.core.dispatch.is_installed():
         batchrules.install()
     with dispatcher.fallback_disabled():
         yield

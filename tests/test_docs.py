@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchrules import registry
+from batchrules.core import registry
 
 pytestmark = pytest.mark.stock
 ROOT = Path(__file__).parent.parent

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from batchrules import registry
+from batchrules.core import registry
 from batchrules.testing import check_rule
 from tests.helpers import served
 from tools.rule_examples import SMALL, all_examples

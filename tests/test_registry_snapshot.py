@@ -6,8 +6,8 @@ To accept a change, run this file with EXPECTTEST_ACCEPT=1 on each tested releas
 import torch.distributed._functional_collectives  # noqa: F401  It defines an op that has a rule.
 from expecttest import Expect
 
-from batchrules import registry
 from batchrules._torch.support import RELEASE
+from batchrules.core import registry
 from batchrules.rules.collectives.names import serve_wrap_once_defined
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 NO_COMPILER = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
 HEADERS_SHIPPED = (
-    "from batchrules.cpp_rules import _INCLUDE as folder; import sys; "
+    "from batchrules.authoring.cpp_rules import _INCLUDE as folder; import sys; "
     "sys.exit([name for name in sys.argv[1:] if not (folder / name).is_file()] or None)"
 )
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 import batchrules
-from batchrules import registry
+from batchrules.core import registry
 from tools.op_info.samples import all_ops, main_dtype
 from tools.op_info.transforms import TRANSFORMS
 from tools.op_info.trials import Effort, Outcome, outcomes

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from batchrules import kernels
+from batchrules.core import kernels
 
 
 @contextlib.contextmanager

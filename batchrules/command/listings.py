@@ -13,13 +13,14 @@ import sys
 
 import torch
 
-from batchrules import dispatch, native, registry
+from batchrules import native
 from batchrules._torch import dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.command import UsageError
-from batchrules.ops import short_name, suggest
-from batchrules.registry import Entry
-from batchrules.signature import signature
+from batchrules.core import dispatch, registry
+from batchrules.core.ops import short_name, suggest
+from batchrules.core.registry import Entry
+from batchrules.core.signature import signature
 
 
 def ops(options: argparse.Namespace) -> int:

@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.registry import Entry
-from batchrules.results import map_instances
+from batchrules.core.registry import Entry
+from batchrules.core.results import map_instances
 
 
 class Region(NamedTuple):

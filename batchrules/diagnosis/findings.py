@@ -5,8 +5,8 @@ from __future__ import annotations
 import linecache
 from dataclasses import dataclass, field
 
-from batchrules import dispatch, registry
 from batchrules._torch import dispatcher
+from batchrules.core import dispatch, registry
 from batchrules.diagnosis import waste
 from batchrules.diagnosis.calls import Call, KernelCall
 from batchrules.diagnosis.rows import Kind, Row

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from batchrules import kernels, promotion
 from batchrules._torch import interception, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
+from batchrules.core import kernels, promotion
+from batchrules.core.registry import Entry
+from batchrules.core.signature import signature
 from batchrules.diagnosis.calls import Call, KernelCall, batched_call, regions, tensors_in
 from batchrules.diagnosis.findings import rows_for
 from batchrules.diagnosis.report import Report
 from batchrules.diagnosis.source_lines import SourceLines
-from batchrules.registry import Entry
-from batchrules.signature import signature
 
 
 @contextlib.contextmanager

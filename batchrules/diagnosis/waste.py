@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from batchrules.core.signature import signature
 from batchrules.diagnosis.calls import Call, KernelCall, Region
-from batchrules.signature import signature
 
 _COPIES = {
     "_reshape_copy",

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrules.core.ops import aten
 from batchrules.native.op import Gradients, Op, Shape, over_slices
-from batchrules.ops import aten
 
 # The value of cdist's compute_mode that rules out the matrix product.
 DIRECT = 2

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import backwards, custom_ops, layers
-from batchrules.batched import Batched
+from batchrules.core.batched import Batched
 from batchrules.native import library
 
 Shape = tuple[int, ...]

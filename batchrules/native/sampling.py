@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from batchrules.core.ops import aten
 from batchrules.native import library
 from batchrules.native.op import Gradients, Op, Shape, over_slices
-from batchrules.ops import aten
 
 _BILINEAR = 0
 _PADDINGS = range(3)

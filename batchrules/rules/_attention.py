@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import dispatcher, support
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 
 # In the fused CPU kernel; the math backend never took both.
 TAKES_CAUSAL_WITH_MASK = support.RELEASE < (2, 14)

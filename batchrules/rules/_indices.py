@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchrules._torch import layers, values
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
+from batchrules.core.batched import Batched
 from batchrules.rules._rehearsal import filled, rehearse
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.results import map_instances
-from batchrules.signature import signature
+from batchrules.core.batched import Batched
+from batchrules.core.results import map_instances
+from batchrules.core.signature import signature
 
 
 class Spec(NamedTuple):

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.signature import signature
+from batchrules.core.ops import aten
+from batchrules.core.signature import signature
 
 # ATen's row kernel for scatter starts at this width.
 MIN_WIDTH = 16

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import per_sample, refuse
-from batchrules.registry import rewrite_for_each, rule_for_each
+from batchrules.authoring.patterns import per_sample, refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite_for_each, rule_for_each
 
 _OPS = (aten.addmm.default, aten.addmv, aten.addbmm, aten.baddbmm.default)
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import merge_first_dim
-from batchrules.registry import rewrite, rule, rule_for_each
+from batchrules.authoring.patterns import merge_first_dim
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite, rule, rule_for_each
 
 
 @rule(*lacking(aten.affine_grid_generator))

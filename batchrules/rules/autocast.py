@@ -8,8 +8,8 @@ from typing import Any
 
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten, overloads
-from batchrules.registry import rewrite_for_each, rule_for_each
+from batchrules.core.ops import aten, overloads
+from batchrules.core.registry import rewrite_for_each, rule_for_each
 
 
 def _composites_with_a_policy() -> list[OpOverload]:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten, lacking
-from batchrules.patterns import per_sample, refuse
-from batchrules.registry import rewrite, rule, rule_for_each
-from batchrules.results import map_batched
+from batchrules.authoring.patterns import per_sample, refuse
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite, rule, rule_for_each
+from batchrules.core.results import map_batched
 
 
 @rule_for_each(aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import layers
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import composite
-from batchrules.registry import rule
+from batchrules.authoring.patterns import composite
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rule
 
 # The batch is one more dim of the product, before all of the op's own.
 _BATCH = 0

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from batchrules._torch import layers, values
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import per_sample
-from batchrules.registry import rule, rule_for_each
+from batchrules.authoring.patterns import per_sample
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule, rule_for_each
 
 _MOST_VALUES_SHOWN = 4
 

@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import per_sample
-from batchrules.registry import rule
+from batchrules.authoring.patterns import per_sample
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rule
 
 # oneDNN's blocked kernels need this to divide both channel counts of a group.
 _CHANNEL_BLOCK = 8

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking, overloads
-from batchrules.patterns import composite, per_sample, per_sample_rule, pointwise, refuse
-from batchrules.registry import rule, rule_for_each
-from batchrules.results import map_batched
+from batchrules.authoring.patterns import composite, per_sample, per_sample_rule, pointwise, refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking, overloads
+from batchrules.core.registry import rule, rule_for_each
+from batchrules.core.results import map_batched
 
 composite(aten.chalf, aten.diagflat, aten.moveaxis, aten.native_channel_shuffle)
 composite(aten.flatten_dense_tensors, aten.unflatten_dense_tensors)

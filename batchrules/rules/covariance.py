@@ -7,8 +7,8 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.values import require
-from batchrules.ops import aten
-from batchrules.registry import rewrite
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite
 
 
 @rewrite(aten.cov)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from batchrules._torch import layers, values
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten
-from batchrules.registry import rewrite, rule_for_each
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rule_for_each
 from batchrules.rules._indices import extremes
 
 Lengths = Batched | list[int]

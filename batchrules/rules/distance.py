@@ -15,10 +15,10 @@ from torch import Tensor
 from batchrules import native
 from batchrules._torch import layers
 from batchrules._torch.backwards import with_backward
-from batchrules.batched import Batched, split
-from batchrules.ops import aten
-from batchrules.patterns import composite
-from batchrules.registry import rewrite, rule
+from batchrules.authoring.patterns import composite
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rule
 from batchrules.rules._orders import beyond_one_reverse_pass
 
 _ROWS, _COLUMNS = -2, -1

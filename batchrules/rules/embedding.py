@@ -9,9 +9,9 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rewrite, rule, rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite, rule, rule_for_each
 from batchrules.rules import _rows
 from batchrules.rules._indices import flat, offset, size_along, slice_numbers, vetted
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from batchrules._torch import layers, support, values
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten
-from batchrules.registry import rule, rule_for_each
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten
+from batchrules.core.registry import rule, rule_for_each
 from batchrules.rules._indices import slice_numbers
 
 _SUM, _MAX = 0, 2

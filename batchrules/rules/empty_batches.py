@@ -6,10 +6,10 @@ Most of them fold the batch into a dim, whose size cannot be told afterwards if 
 from typing import Any
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.empty_batch import on_stand_in
-from batchrules.patterns import per_sample
-from batchrules.registry import rule_for_each
+from batchrules.authoring.patterns import per_sample
+from batchrules.core.batched import Batched
+from batchrules.core.empty_batch import on_stand_in
+from batchrules.core.registry import rule_for_each
 
 WITH_BACKWARD = (
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import per_sample, refuse
-from batchrules.registry import rule_for_each
+from batchrules.authoring.patterns import per_sample, refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
 
 NAMES: tuple[str, ...] = ("add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "sqrt", "neg")
 NAMES += ("clamp_min", "clamp_max")

@@ -20,10 +20,10 @@ from torch import Tensor
 from batchrules import native
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten
-from batchrules.patterns import merge_first_dim, merges_into_first_dim
-from batchrules.registry import rewrite, rule, rule_for_each
+from batchrules.authoring.patterns import merge_first_dim, merges_into_first_dim
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rule, rule_for_each
 from batchrules.rules._orders import beyond_one_reverse_pass
 
 Sampler = Callable[[Tensor, Tensor], Tensor]

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.backwards import gradients, with_backward
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.registry import rewrite, rule
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rule
 from batchrules.rules._orders import (
     backward_is_differentiated,
     beyond_one_reverse_pass,

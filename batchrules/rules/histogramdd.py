@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import composite, per_sample
-from batchrules.promotion import first_slice
-from batchrules.registry import Function, rule_for_each
-from batchrules.results import map_batched, map_instances
+from batchrules.authoring.patterns import composite, per_sample
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.promotion import first_slice
+from batchrules.core.registry import Function, rule_for_each
+from batchrules.core.results import map_batched, map_instances
 
 composite(aten.histogramdd)
 

@@ -3,16 +3,16 @@
 import torch
 from torch.types import Number
 
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import (
+from batchrules.authoring.patterns import (
     composite,
     in_place,
     merged_for_writing,
     refuse,
     takes_leading_dims,
 )
-from batchrules.registry import rule
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule
 
 in_place(aten.addcdiv_, aten.addcmul_, aten.clamp_, aten.lerp_, aten._add_relu_, aten.gelu_)
 in_place(aten.div_, aten.floor_divide_, aten.fmod_, aten.remainder_)

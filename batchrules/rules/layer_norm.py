@@ -13,9 +13,9 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.registry import rule, rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rule, rule_for_each
 
 
 def _has_batched_weight(x: Tensor, shape: Sequence[int], weight: Tensor | None, *_: Any) -> bool:

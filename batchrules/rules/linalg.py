@@ -5,10 +5,10 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten, lacking
-from batchrules.patterns import composite, refuse, takes_leading_dims
-from batchrules.registry import rewrite, rule, rule_for_each
+from batchrules.authoring.patterns import composite, refuse, takes_leading_dims
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite, rule, rule_for_each
 
 composite(aten.chain_matmul)
 composite(aten.linalg_cond, aten.linalg_tensorsolve, aten.lu_solve, takes_empty_batch=True)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.registry import rewrite
+from batchrules.core.registry import rewrite
 
 # PyTorch defines the two ops on their first use, which is too late to serve them.
 with contextlib.suppress(ImportError):

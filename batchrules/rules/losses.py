@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.types import Number
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import composite, refuse
-from batchrules.registry import rule, rule_for_each
+from batchrules.authoring.patterns import composite, refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule, rule_for_each
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.registry import rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rule_for_each
 
 
 def _is_column_by_row(a: Tensor, b: Tensor) -> bool:

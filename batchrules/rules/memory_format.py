@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import refuse
-from batchrules.registry import rule_for_each
+from batchrules.authoring.patterns import refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rule_for_each
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 

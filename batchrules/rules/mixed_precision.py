@@ -12,11 +12,11 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.registry import rewrite_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite_for_each
+from batchrules.core.signature import signature
 from batchrules.rules._orders import plain_autograd_records
-from batchrules.signature import signature
 
 _ACTIVATIONS = ("input", "grad_out", "grad_output")
 _PARAMETERS = ("weight", "bias", "running_mean")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import layers, subclasses, values
-from batchrules.ops import aten
-from batchrules.registry import rewrite
-from batchrules.results import map_instances
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite
+from batchrules.core.results import map_instances
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _ASSIGNMENTS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS.split())}

@@ -3,10 +3,10 @@
 from typing import Any
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import composite, pointwise
-from batchrules.registry import rule_for_each
+from batchrules.authoring.patterns import composite, pointwise
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
 
 pointwise(aten.isclose, aten._conj_physical, aten._neg_view, aten._add_relu, aten.mish_backward)
 composite(aten.subtract)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten, lacking
-from batchrules.patterns import merge_first_dim, merges_into_first_dim, refuse
-from batchrules.registry import rewrite_for_each, rule_for_each
+from batchrules.authoring.patterns import merge_first_dim, merges_into_first_dim, refuse
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite_for_each, rule_for_each
 from batchrules.rules._orders import beyond_one_reverse_pass
 
 merges_into_first_dim(aten.max_unpool2d, aten.max_unpool3d)

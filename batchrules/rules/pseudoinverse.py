@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import layers
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import composite, refuse
-from batchrules.registry import rewrite, rule
+from batchrules.authoring.patterns import composite, refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rule
 
 composite(aten.linalg_pinv.rcond_tensor, aten.linalg_matrix_rank.default)
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import composite, decomposes, refuse
-from batchrules.registry import rewrite, rule_for_each
+from batchrules.authoring.patterns import composite, decomposes, refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rule_for_each
 
 composite(aten.column_stack)
 decomposes(aten._chunk_cat)

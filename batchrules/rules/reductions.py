@@ -8,10 +8,10 @@ from torch.types import Number
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import refuse
-from batchrules.registry import rule, rule_for_each
+from batchrules.authoring.patterns import refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule, rule_for_each
 
 # What renorm adds to a norm before it divides by it.
 _RENORM_EPSILON = 1e-7

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.patterns import decomposes
-from batchrules.registry import rewrite_for_each
+from batchrules.authoring.patterns import decomposes
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite_for_each
 
 decomposes(aten.rrelu_with_noise_backward)
 

@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from batchrules._torch import layers
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import per_sample
-from batchrules.registry import rule
+from batchrules.authoring.patterns import per_sample
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rule
 
 
 @rule(aten.native_layer_norm_backward)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten, lacking
-from batchrules.patterns import operands_of, per_sample
-from batchrules.registry import rule_for_each
-from batchrules.results import map_batched
+from batchrules.authoring.patterns import operands_of, per_sample
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
+from batchrules.core.results import map_batched
 
 # The values of ``torch.nn.functional.ScalingType`` for one scale a tensor, and one a row.
 _PLAIN_RECIPES = ([0], [1])

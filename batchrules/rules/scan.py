@@ -12,9 +12,9 @@ from torch import Tensor
 
 from batchrules._torch import values
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rewrite, rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite, rule_for_each
 from batchrules.rules._orders import (
     backward_is_differentiated,
     plain_autograd_records,

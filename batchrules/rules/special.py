@@ -1,7 +1,7 @@
 """Special functions, and the derivatives of reparameterized samples."""
 
-from batchrules.ops import aten
-from batchrules.patterns import pointwise, takes_leading_dims
+from batchrules.authoring.patterns import pointwise, takes_leading_dims
+from batchrules.core.ops import aten
 
 pointwise(aten.special_airy_ai, aten.special_log_ndtr)
 pointwise(aten.special_hermite_polynomial_h, aten.special_hermite_polynomial_he)

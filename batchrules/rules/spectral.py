@@ -8,11 +8,11 @@ from torch import Tensor
 
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.empty_batch import on_stand_in
-from batchrules.ops import aten, lacking
-from batchrules.patterns import composite, per_sample, refuse
-from batchrules.registry import rewrite, rule_for_each
+from batchrules.authoring.patterns import composite, per_sample, refuse
+from batchrules.core.batched import Batched, split
+from batchrules.core.empty_batch import on_stand_in
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite, rule_for_each
 
 composite(aten.fft_ihfft2, aten.fft_ihfftn, aten.stft.center)
 

@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.registry import rewrite_for_each
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite_for_each
 
 
 @rewrite_for_each(aten.clone, when=lambda *_, **__: layers.transforms()[-1] == "Jvp")

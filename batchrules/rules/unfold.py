@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rule
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule
 
 # The CPU kernel gathers element by element. Adding up a few layers of the windows is faster.
 # A layer is one element of each window, or one step of it where steps are long.

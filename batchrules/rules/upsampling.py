@@ -3,10 +3,10 @@
 from typing import Any
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import merge_first_dim, merges_into_first_dim
-from batchrules.registry import rule_for_each
+from batchrules.authoring.patterns import merge_first_dim, merges_into_first_dim
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
 
 merges_into_first_dim(
     aten._upsample_nearest_exact1d,

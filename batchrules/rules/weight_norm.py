@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.ops import aten
-from batchrules.patterns import composite, per_sample_rule
-from batchrules.registry import rewrite
+from batchrules.authoring.patterns import composite, per_sample_rule
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite
 from batchrules.rules._orders import beyond_one_reverse_pass
 
 composite(aten._weight_norm, aten.norm_except_dim, aten._weight_norm_differentiable_backward)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from batchrules import dispatch
+from batchrules.core import dispatch
 from batchrules.testing.reference import dims_per_leaf, loop
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from batchrules import dispatch
+from batchrules.core import dispatch
 from batchrules.testing.checks import name_of
 from batchrules.testing.slices import distinct_slices
 

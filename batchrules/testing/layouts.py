@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 
 from batchrules._torch import dispatcher
 from batchrules._torch.dispatcher import OpOverload, OpOverloadPacket
-from batchrules.ops import overloads, suggest
-from batchrules.signature import signature
+from batchrules.core.ops import overloads, suggest
+from batchrules.core.signature import signature
 from batchrules.testing.checks import check_nested, name_of
 from batchrules.testing.slices import distinct_slices
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from batchrules.core.ops import aten
 from batchrules.native.distance import DIRECT, cdist, cdist_backward, pdist, pdist_backward
-from batchrules.ops import aten
 from tests.native.helpers import (
     assert_close_to_rounding,
     every_dtype,

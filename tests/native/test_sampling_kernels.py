@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from batchrules.core.ops import aten
 from batchrules.native.sampling import grid_gradient, grid_sample, grid_tangent, image_gradient
-from batchrules.ops import aten
 from tests.helpers import coords
 from tests.native.helpers import (
     assert_close_to_rounding,

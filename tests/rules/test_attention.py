@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import batchrules
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tests.helpers import needs_cuda, rand
 from tools.attention_stand_ins import cuda_attention
 

@@ -6,7 +6,7 @@ from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tests.helpers import rand
 from tests.rules.indexing.helpers import autograd_gradients
 

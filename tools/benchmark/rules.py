@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import batchrules
-from batchrules import registry
 from batchrules._torch import dispatcher
+from batchrules.core import registry
 from tools.benchmark.jobs import contenders_for, growth
 from tools.benchmark.measure import Contender, race
 from tools.benchmark.table import Row, chosen, ratio

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import OpLike, overloads
+from batchrules.core.ops import OpLike, overloads
 from batchrules.testing.layouts import written_by
 
 

@@ -1,6 +1,6 @@
 import functools
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, example, rand
 from tools.stand_ins import stand_ins
 

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.attention_stand_ins import cuda_attention
 from tools.rule_examples import Call, example, rand
 

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch.func import grad, jvp, vjp
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, coords, example, rand
 from tools.rule_examples.distance import points
 from tools.rule_examples.grid_sample import cudnn_sampler

@@ -3,7 +3,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, coords, example, rand
 from tools.stand_ins import stand_ins
 

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, example, rand
 
 

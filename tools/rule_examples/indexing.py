@@ -1,7 +1,7 @@
 import torch
 from torch.func import grad
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, example, rand
 
 

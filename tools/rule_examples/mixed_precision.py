@@ -2,7 +2,7 @@ import functools
 
 import torch
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, example
 from tools.stand_ins import stand_ins
 

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch.func import jvp
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, example, rand
 
 

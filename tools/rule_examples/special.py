@@ -1,6 +1,6 @@
 import torch
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, coords, example, rand
 
 KINDS = ["hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l"]

@@ -1,6 +1,6 @@
 from torch.func import jvp
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, example, rand
 
 

@@ -1,4 +1,4 @@
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from tools.rule_examples import Call, example, rand
 
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.registry import rewrite, rewrite_for_each
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rewrite_for_each
+from batchrules.core.signature import signature
 from batchrules.rules._attention import unfused_attention
-from batchrules.signature import signature
 
 
 @rewrite(aten.scaled_dot_product_attention)

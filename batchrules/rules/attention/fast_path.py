@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._torch import layers
-from batchrules.ops import aten
-from batchrules.registry import rewrite
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite
 
 KEY_PADDING = 1  # The ``mask_type`` of a mask of shape (N, S).
 

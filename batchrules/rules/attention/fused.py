@@ -12,11 +12,11 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rule_for_each
-from batchrules.results import map_instances
-from batchrules.signature import signature
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
+from batchrules.core.results import map_instances
+from batchrules.core.signature import signature
 
 # The first of the two dims of (batch, N, heads, ...) that become one.
 _BATCH_INTO_N, _N_INTO_HEADS = 0, 1

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from batchrules._torch import layers, subclasses
-from batchrules.ops import aten
-from batchrules.registry import rewrite
-from batchrules.results import map_instances
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite
+from batchrules.core.results import map_instances
 from batchrules.rules.attention.fast_path import KEY_PADDING, needs_ordinary_ops
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import lacking
-from batchrules.patterns import operands_of
-from batchrules.registry import rule_for_each
-from batchrules.results import map_batched
+from batchrules.authoring.patterns import operands_of
+from batchrules.core.batched import Batched
+from batchrules.core.ops import lacking
+from batchrules.core.registry import rule_for_each
+from batchrules.core.results import map_batched
 from batchrules.rules.collectives.names import functional, serve_wrap_once_defined
 
 Operands = Batched | list[Batched]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from batchrules._torch import autograd_graph, layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.registry import rewrite_for_each
+from batchrules.core.registry import rewrite_for_each
 from batchrules.rules.collectives.names import functional, serve_wrap_once_defined
 
 _OPS: Any = torch.ops._c10d_functional

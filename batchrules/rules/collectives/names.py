@@ -6,7 +6,7 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import overloads
+from batchrules.core.ops import overloads
 
 WRAP = "_c10d_functional::_wrap_tensor_autograd"
 

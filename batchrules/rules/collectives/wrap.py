@@ -6,7 +6,7 @@ A transform's wrapper would hide the tensor subclass that waits, so the wait com
 import torch
 from torch import Tensor
 
-from batchrules.registry import rewrite
+from batchrules.core.registry import rewrite
 from batchrules.rules.collectives.names import WRAP
 
 

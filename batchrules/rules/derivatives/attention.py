@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from batchrules._torch.backwards import gradients
-from batchrules.ops import aten
-from batchrules.registry import rewrite
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite
 from batchrules.rules._attention import unfused_attention
 from batchrules.rules._orders import beyond_one_reverse_pass
 from batchrules.rules.derivatives.backward import backward_formula

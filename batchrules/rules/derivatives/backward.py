@@ -12,8 +12,8 @@ from torch import Tensor
 from batchrules._torch import layers
 from batchrules._torch.backwards import gradients
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import OpLike
-from batchrules.registry import Function, rewrite_for_each
+from batchrules.core.ops import OpLike
+from batchrules.core.registry import Function, rewrite_for_each
 from batchrules.rules._orders import backward_is_differentiated, plain_autograd_records
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from batchrules._torch import layers
 from batchrules._torch.backwards import gradients
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.registry import rewrite_for_each
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite_for_each
 from batchrules.rules._orders import beyond_one_reverse_pass
 from batchrules.rules.derivatives.backward import backward_formula
 from batchrules.rules.derivatives.refusal import leave_to_kernel

@@ -12,8 +12,8 @@ from batchrules._torch import layers
 from batchrules._torch.backwards import gradients
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.tangents import with_tangent
-from batchrules.ops import aten
-from batchrules.registry import rewrite, rewrite_for_each
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rewrite_for_each
 from batchrules.rules._orders import (
     backward_is_differentiated,
     beyond_one_reverse_pass,

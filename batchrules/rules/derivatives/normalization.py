@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.registry import rewrite, rewrite_for_each
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rewrite_for_each
 from batchrules.rules._orders import derivative_order, tangent_is_differentiated
 from batchrules.rules.derivatives.refusal import detached
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import aten, lacking
-from batchrules.patterns import composite, pointwise, refuse
-from batchrules.registry import rule_for_each
-from batchrules.results import map_instances
+from batchrules.authoring.patterns import composite, pointwise, refuse
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
+from batchrules.core.results import map_instances
 
 pointwise(aten.fake_quantize_per_tensor_affine_cachemask)
 composite(aten.fake_quantize_per_tensor_affine, aten.fake_quantize_per_channel_affine)

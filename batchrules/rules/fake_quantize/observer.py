@@ -8,10 +8,10 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import merged_for_writing, per_sample, refuse
-from batchrules.registry import rewrite, rule_for_each
+from batchrules.authoring.patterns import merged_for_writing, per_sample, refuse
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite, rule_for_each
 
 
 @rule_for_each(*lacking(aten._fused_moving_avg_obs_fq_helper))

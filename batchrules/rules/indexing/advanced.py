@@ -10,13 +10,13 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.patterns import per_sample
-from batchrules.registry import rewrite_for_each, rule_for_each
+from batchrules.authoring.patterns import per_sample
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite_for_each, rule_for_each
+from batchrules.core.signature import signature
 from batchrules.rules._indices import common_length
 from batchrules.rules._rehearsal import rehearse
-from batchrules.signature import signature
 
 Indices = Sequence[Tensor | None]
 

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rewrite_for_each, rule, rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite_for_each, rule, rule_for_each
+from batchrules.core.signature import signature
 from batchrules.rules import _rows
 from batchrules.rules._indices import numel, size_along, vetted
 from batchrules.rules._rehearsal import rehearse
 from batchrules.rules.indexing.masked import fill_value
-from batchrules.signature import signature
 
 
 @rule(aten.index_select.default)

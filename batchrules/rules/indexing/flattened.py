@@ -1,9 +1,9 @@
 """``take`` and ``put``, which index a slice as if it were flattened."""
 
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
 from batchrules.rules._indices import flat, numel, vetted
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten
-from batchrules.registry import rewrite, rewrite_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rewrite_for_each
+from batchrules.core.signature import signature
 from batchrules.rules import _rows
 from batchrules.rules._indices import size_along, vetted
-from batchrules.signature import signature
 
 
 @rewrite_for_each(

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.values import require
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import broadcast_batch, per_sample_rule
-from batchrules.registry import rule_for_each
+from batchrules.authoring.patterns import broadcast_batch, per_sample_rule
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
 from batchrules.rules._indices import extremes, flat, numel
 from batchrules.rules._rehearsal import rehearse
 

@@ -6,10 +6,10 @@ import torch
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import composite
-from batchrules.registry import rule, rule_for_each
+from batchrules.authoring.patterns import composite
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule, rule_for_each
 from batchrules.rules import _rows
 from batchrules.rules._indices import extremes, numel, size_along, vetted
 from batchrules.rules._rehearsal import rehearse

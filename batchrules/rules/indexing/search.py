@@ -7,10 +7,10 @@ from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.values import require
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.patterns import pointwise
-from batchrules.registry import rule_for_each
+from batchrules.authoring.patterns import pointwise
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
 from batchrules.rules._indices import common_length, flat
 from batchrules.rules._rehearsal import filled, rehearse
 

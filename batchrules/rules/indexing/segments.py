@@ -7,10 +7,10 @@ from torch import Tensor
 
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.values import require
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rule_for_each
-from batchrules.results import map_batched
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
+from batchrules.core.results import map_batched
 
 
 @rule_for_each(*lacking(aten.segment_reduce, aten._segment_reduce_backward), takes_empty_batch=True)

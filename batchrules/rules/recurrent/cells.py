@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 
 Tensors = Sequence[Tensor]
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.registry import rewrite_for_each
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite_for_each
 from batchrules.rules.recurrent.cells import GRU, LSTM, Cell, Elman, Tensors, Weights
 from batchrules.rules.recurrent.packing import shared_lengths
 from batchrules.rules.recurrent.scan import scan

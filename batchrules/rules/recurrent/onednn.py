@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.ops import aten
-from batchrules.registry import rewrite
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite
 from batchrules.rules.recurrent.cells import LSTM, Weights
 from batchrules.rules.recurrent.networks import run_layer
 from batchrules.rules.recurrent.steps import Steps

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from batchrules._torch import layers, values
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import aten
-from batchrules.registry import rewrite, rewrite_for_each
+from batchrules.core.ops import aten
+from batchrules.core.registry import rewrite, rewrite_for_each
 
 
 def shared_lengths(op: OpOverload, lengths: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import layers
-from batchrules.batched import Batched, split
-from batchrules.patterns import per_sample
+from batchrules.authoring.patterns import per_sample
+from batchrules.core.batched import Batched, split
 from batchrules.rules.recurrent import unrolled
 from batchrules.rules.recurrent.cells import Cell, Tensors, Weights
 from batchrules.rules.recurrent.steps import Steps

@@ -15,9 +15,9 @@ from batchrules import native
 from batchrules._torch import layers
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.values import require
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rule_for_each
 from batchrules.rules._indices import common_length, extremes, flat, numel
 from batchrules.rules._rehearsal import filled, rehearse
 

@@ -9,9 +9,9 @@ from batchrules import native
 from batchrules._torch import layers, support
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.values import require
-from batchrules.batched import Batched
-from batchrules.ops import aten, lacking
-from batchrules.registry import rewrite_for_each, rule_for_each
+from batchrules.core.batched import Batched
+from batchrules.core.ops import aten, lacking
+from batchrules.core.registry import rewrite_for_each, rule_for_each
 from batchrules.rules._indices import flat
 from batchrules.rules._rehearsal import rehearse
 

@@ -6,7 +6,7 @@ import torch
 from torch.func import grad, jacfwd, jvp, vjp, vmap
 from torch.testing import assert_close
 
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from batchrules.rules.derivatives import distance
 from batchrules.testing import check_derivatives
 from tests.helpers import rand

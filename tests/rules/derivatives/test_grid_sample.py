@@ -8,7 +8,7 @@ from torch.func import grad, hessian, jacfwd, jvp, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from batchrules.testing import check_derivatives
 from tests.helpers import coords, rand
 from tests.rules.derivatives.checks import (

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.func import vmap
 
-from batchrules.batched import Batched
+from batchrules.core.batched import Batched
 from batchrules.rules import _indices, _rows
 from tests.helpers import rand
 from tests.rules.indexing.helpers import check_outcome

@@ -5,7 +5,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.ops import aten
+from batchrules.core.ops import aten
 from batchrules.rules import _rows
 from tests.helpers import rand, served
 from tests.rules.indexing.helpers import autograd_gradients, check_outcome

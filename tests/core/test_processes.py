@@ -12,8 +12,8 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules import dispatch, registry
 from batchrules._torch import dispatcher
+from batchrules.core import dispatch, registry
 from tests.user_ops import dispatcher_state
 
 

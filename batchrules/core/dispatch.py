@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchrules import kernels, native, registry
+from batchrules import native
 from batchrules._torch import compile_caches, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import OpLike, overloads, suggest
-from batchrules.registry import Entry, Kind
+from batchrules.core import kernels, registry
+from batchrules.core.ops import OpLike, overloads, suggest
+from batchrules.core.registry import Entry, Kind
 
 _KERNELS = {
     "rule": (dispatcher.RULE_KEY, kernels.rule_kernel),
@@ -173,7 +174,7 @@ def _fingerprint(entries: list[Entry]) -> str:
 
 @functools.cache
 def _package_digest() -> bytes:
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from batchrules.batched import Batched
-from batchrules.registry import Function
-from batchrules.results import map_batched
+from batchrules.core.batched import Batched
+from batchrules.core.registry import Function
+from batchrules.core.results import map_batched
 
 
 def on_stand_in(rule: Function) -> Function:

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules import promotion
 from batchrules._torch import dispatcher
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched
-from batchrules.ops import overloads, suggest
-from batchrules.registry import Function, Registration, rule_for_each
-from batchrules.results import map_batched
-from batchrules.signature import items_at, signature
+from batchrules.core import promotion
+from batchrules.core.batched import Batched
+from batchrules.core.ops import overloads, suggest
+from batchrules.core.registry import Function, Registration, rule_for_each
+from batchrules.core.results import map_batched
+from batchrules.core.signature import items_at, signature
 
-_INCLUDE = Path(__file__).parent / "native" / "include"
+_INCLUDE = Path(__file__).parents[1] / "native" / "include"
 _SHARED = -1
 
 

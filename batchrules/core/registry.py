@@ -15,8 +15,8 @@ from typing import Any, Literal
 
 from batchrules._torch import support
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.ops import OpLike, overloads, suggest
-from batchrules.signature import signature
+from batchrules.core.ops import OpLike, overloads, suggest
+from batchrules.core.signature import signature
 
 Kind = Literal["rule", "rewrite"]
 Function = Callable[..., Any]

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from batchrules._torch import layers
-from batchrules.batched import Batched
-from batchrules.registry import Entry
-from batchrules.signature import Signature
+from batchrules.core.batched import Batched
+from batchrules.core.registry import Entry
+from batchrules.core.signature import Signature
 
 
 def wrap(

@@ -9,7 +9,7 @@ from torch.func import grad, jacrev, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules import dispatch, registry
+from batchrules.core import dispatch, registry
 from batchrules.testing import check_rule
 from tests.helpers import coords, rand, registered, served
 from tests.user_ops import dispatcher_state
@@ -67,14 +67,14 @@ def cdist_loss(x1, x2):
 
 
 def test_the_worked_examples_equal_the_loop(rules_in_cpp):
-    example = runpy.run_path(str(HERE.parent / "examples" / "cpp_rules" / "check.py"))
+    example = runpy.run_path(str(HERE.parents[1] / "examples" / "cpp_rules" / "check.py"))
     with served(CDIST, SAMPLER) as seen:
         example["check_examples"]()
     assert names(seen) == {("cdist_backward", None), ("grid_sampler_2d_backward", None)}
 
 
 def test_the_rule_in_the_docs_is_compiled_and_right(rules_in_cpp):
-    page = (HERE.parent / "docs" / "cpp-rules.md").read_text()
+    page = (HERE.parents[1] / "docs" / "cpp-rules.md").read_text()
     assert page.split("```cpp\n")[1].split("```")[0] in (HERE / "cpp" / "rules.cpp").read_text()
     with served(torch.ops.aten.pixel_shuffle.default) as seen:
         check_rule("aten::pixel_shuffle", rand(8, 2, 3), 2)

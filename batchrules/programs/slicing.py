@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import autograd_graph, layers
-from batchrules.batched import Batched
+from batchrules.core.batched import Batched
 
 
 def marker_for(level: int, batch_size: int) -> Tensor:

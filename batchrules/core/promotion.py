@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from batchrules.batched import Batched
-from batchrules.registry import Function
-from batchrules.results import map_batched
-from batchrules.signature import Signature, items_at, map_at
+from batchrules.core.batched import Batched
+from batchrules.core.registry import Function
+from batchrules.core.results import map_batched
+from batchrules.core.signature import Signature, items_at, map_at
 
 
 def is_tricky(operands: Sequence[Batched]) -> bool:

@@ -9,8 +9,9 @@ import torch
 from torch.func import vmap
 
 import batchrules
-from batchrules import Batched, dispatch, registry
+from batchrules import Batched
 from batchrules._torch import dispatcher
+from batchrules.core import dispatch, registry
 from tests.helpers import rand, registered
 
 pytestmark = pytest.mark.stock
@@ -148,7 +149,7 @@ def test_a_failure_halfway_leaves_nothing_installed(monkeypatch):
 def test_an_op_that_this_torch_lacks_is_skipped():
     source = (
         "from batchrules import rule\n"
-        "from batchrules.ops import aten\n"
+        "from batchrules.core.ops import aten\n"
         "rule(aten.op_of_the_future.Tensor)(lambda x: x)"
     )
     before = registry.entries()

@@ -126,7 +126,7 @@ def test_running_a_notebook_cell_again_replaces_the_op_and_its_rule():
         batchrules.uninstall()
         batchrules.install()
     registration.remove()
-    assert not any("rerun" in str(entry) for entry in batchrules.registry.entries())
+    assert not any("rerun" in str(entry) for entry in batchrules.core.registry.entries())
 
 
 @pytest.mark.parametrize("trace", [lambda f: f, make_fx], ids=["eager", "traced"])

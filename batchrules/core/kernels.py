@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from batchrules import empty_batch, promotion, results
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules.batched import Batched
-from batchrules.registry import Entry, Function
-from batchrules.signature import Signature, items_at, map_at, signature
+from batchrules.core import empty_batch, promotion, results
+from batchrules.core.batched import Batched
+from batchrules.core.registry import Entry, Function
+from batchrules.core.signature import Signature, items_at, map_at, signature
 
 
 class Stack:

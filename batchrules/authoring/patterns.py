@@ -15,11 +15,11 @@ from torch import Tensor
 
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.batched import Batched, split
-from batchrules.ops import OpLike, lacking, overloads
-from batchrules.promotion import first_slice
-from batchrules.registry import Function, rule_for_each
-from batchrules.results import map_batched, map_instances
+from batchrules.core.batched import Batched, split
+from batchrules.core.ops import OpLike, lacking, overloads
+from batchrules.core.promotion import first_slice
+from batchrules.core.registry import Function, rule_for_each
+from batchrules.core.results import map_batched, map_instances
 
 
 def pointwise(*ops: OpLike, replace: bool = False) -> None:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from batchrules._torch import autograd_graph, layers, randomness
-from batchrules.looping.slicing import Stack, Unstack, marker_for
+from batchrules.programs.slicing import Stack, Unstack, marker_for
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -10,7 +10,7 @@ import torch
 
 from batchrules._torch import dispatcher
 from batchrules._torch.dispatcher import OpOverload, OpOverloadPacket
-from batchrules.signature import signature
+from batchrules.core.signature import signature
 
 # An overload, a packet of overloads, a ``torch.library.custom_op`` function, or a name.
 OpLike = Any

@@ -5,7 +5,8 @@ import torch
 from torch.func import functionalize, grad, jvp, vmap
 
 import batchrules
-from batchrules import Batched, registry
+from batchrules import Batched
+from batchrules.core import registry
 from batchrules.testing import check_rule
 from tests.helpers import rand, registered
 

@@ -1,0 +1,1 @@
+"""All that a file of rules imports."""

@@ -1,0 +1,1 @@
+"""``Batched``, the registry, and the kernels that call the rules. No op is named here."""

@@ -1,1 +1,0 @@
-"""Looping over the batch on purpose, for a part of a function that cannot be batched."""

@@ -1,0 +1,1 @@
+"""Running whole programs under vmap as the loop runs them."""
