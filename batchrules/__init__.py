@@ -1,6 +1,6 @@
 """Batching rules that make ``torch.func.vmap`` right and fast."""
 
-from batchrules import testing
+from batchrules import authoring, testing
 from batchrules.authoring.cpp_rules import load_cpp
 from batchrules.core.batched import Batched
 from batchrules.core.dispatch import install, installed, uninstall
@@ -13,6 +13,7 @@ from batchrules.testing.reference import loop
 
 __all__ = [
     "Batched",
+    "authoring",
     "check",
     "explain",
     "install",

@@ -22,10 +22,10 @@ def python_blocks(page):
 
 @pytest.fixture
 def without_leftover_rules():
-    before = set(registry.entries())
+    registry.load_families()
+    before = set(registry.declarations())
     yield
-    added = [entry for entry in registry.entries() if entry not in before and not entry.family]
-    registry.Registration(print, added).remove()
+    registry.remove(set(registry.declarations()) - before)
 
 
 @pytest.mark.parametrize(

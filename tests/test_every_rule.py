@@ -9,11 +9,12 @@ from batchrules.testing import check_rule
 from tests.helpers import served
 from tools.rule_examples import SMALL, all_examples
 
+all_examples()  # They import the libraries whose ops have rules.
 registry.load_families()
 OURS = {}
 for entry in registry.entries():
     # The autocast family computes nothing. Its own tests sweep its ops.
-    if entry.family not in (None, "autocast"):
+    if entry.is_ours and entry.family != "autocast":
         OURS.setdefault(entry.op, set()).add(entry)
 
 

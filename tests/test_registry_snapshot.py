@@ -3,19 +3,20 @@
 To accept a change, run this file with EXPECTTEST_ACCEPT=1 on each tested release, oldest first.
 """
 
-import torch.distributed._functional_collectives  # noqa: F401  It defines an op that has a rule.
 from expecttest import Expect
 
 from batchrules._torch.support import RELEASE
 from batchrules.core import registry
-from batchrules.rules.collectives.names import serve_wrap_once_defined
 
 
 def test_registry_is_as_recorded():
     registry.load_families()
-    serve_wrap_once_defined()
-    ours = [entry for entry in registry.entries() if entry.family is not None]
-    now = {f"{e.family} {e.kind} {e.op.name().removeprefix('aten::')}\n" for e in ours}
+    now = {
+        f"{d.family} {d.kind} {name.removeprefix('aten::')}\n"
+        for d in registry.declarations()
+        for name in (*d.awaited, *(entry.op.name() for entry in d.entries))
+        if d.is_ours
+    }
     recorded = set(TORCH_2_13.expected.splitlines(keepends=True))
 
     if RELEASE == (2, 13):

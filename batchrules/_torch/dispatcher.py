@@ -28,13 +28,16 @@ Kernel = Callable[..., Any]
 # The latest removed kernels are kept alive for it.
 _retired: collections.deque[Any] = collections.deque(maxlen=8192)
 
+# The ops whose only batching kernel is an ``Override``.
+_lacking_own_rule: set[OpOverload] = set()
+
 
 class Override:
     """A Python kernel on top of what served an op at one key, until ``remove``."""
 
     def __init__(self, op: OpOverload, key: str, make_kernel: Callable[[Kernel], Kernel]) -> None:
         """``make_kernel`` gets the earlier kernel. Both take the key set, then the arguments."""
-        self.covers_fallback = not has_batching_kernel(op)
+        self.covers_fallback = not has_own_rule(op)
         previous = torch.library.get_kernel(op, key)
         is_python_rule = key == RULE_KEY and ".py:" in repr(previous)
         self.covers_register_vmap = is_python_rule and "_functorch" not in repr(previous)
@@ -47,6 +50,34 @@ class Override:
         self._library = _C._dispatch_library("IMPL", op.namespace, "", __file__, 0)
         self._library.impl(op.name(), key, kernel, True)
         self._kernel = torch.library.get_kernel(op, key)
+        self._only_rule_of = {op} if key == RULE_KEY and self.covers_fallback else set()
+        _lacking_own_rule.update(self._only_rule_of)
+
+    def remove(self) -> None:
+        retire([self._kernel])
+        self._library.reset()
+        _lacking_own_rule.difference_update(self._only_rule_of)
+
+
+class Tripwire:
+    """Calls back when an op that is not defined yet first runs under a transform.
+
+    The dispatcher takes a kernel before the op's schema, however that comes to be loaded.
+    ``callback`` must ``remove`` the tripwire. The call is then dispatched anew.
+    """
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        name = name.removesuffix(".default")
+
+        def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            callback()
+            return op_named(name)(*args, **kwargs)
+
+        hide_from_dynamo(kernel)
+        self._library = _C._dispatch_library("IMPL", name.partition("::")[0], "", __file__, 0)
+        self._library.impl(name, REWRITE_KEY, kernel, True)
+        key = getattr(_C.DispatchKey, REWRITE_KEY)
+        self._kernel = _C._dispatch_get_computed_kernel_for_dispatch_key(name, key)
 
     def remove(self) -> None:
         retire([self._kernel])
@@ -113,6 +144,10 @@ def is_defined(name: str) -> bool:
     return hasattr(getattr(torch.ops, namespace), rest.partition(".")[0])
 
 
+def has_ops(namespace: str) -> bool:
+    return any(name.startswith(f"{namespace}::") and is_defined(name) for name in all_op_names())
+
+
 def op_named(name: str) -> OpOverload:
     """The op for one of ``all_op_names``."""
     namespace, _, rest = name.partition("::")
@@ -132,6 +167,11 @@ def has_batching_kernel(op: OpOverload) -> bool:
     return has_kernel(op, RULE_KEY) or has_kernel(op, "FuncTorchBatchedDecomposition")
 
 
+def has_own_rule(op: OpOverload) -> bool:
+    """Whether the op has a batching kernel other than ours."""
+    return has_batching_kernel(op) and op not in _lacking_own_rule
+
+
 def as_op(target: object) -> object:
     """The op behind a ``torch.library.custom_op`` function; anything else as it is."""
     return getattr(target, "_opoverload", target) if _is_custom_op(target) else target
@@ -147,7 +187,7 @@ def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Like ``call_composite``, but a tracer gets the definition that takes symbolic sizes."""
+    """Run a composite op's definition in other ops. A tracer gets the one for symbolic sizes."""
     if _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PythonDispatcher):
         return op.decompose(*args, **kwargs)
     return call_composite(op, *args, **kwargs)

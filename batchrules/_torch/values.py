@@ -17,7 +17,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
-    """The context to compute on ``plain`` tensors in; elsewhere results get wrapped again."""
+    """The context to compute on unwrapped tensors in; elsewhere results get wrapped again."""
     return torch._C._DisableFuncTorch()
 
 
@@ -32,18 +32,6 @@ def of_all_slices(scalar: Tensor) -> list[Any]:
         if flat.numel():
             flat[0].item()  # A tracer sees this read and refuses it; it does not see tolist.
         return flat.tolist()
-
-
-def all_exceed(tensor: Tensor, magnitude: float) -> bool:
-    """Whether no element of any slice is this small. False where the values cannot be read.
-
-    On a GPU this waits for the device.
-    """
-    if "Functionalize" in layers.transforms() or not layers.has_values(tensor):
-        return False
-    *_, slices = layers.peel(tensor)
-    with outside_transforms():
-        return not (slices.detach().abs() <= magnitude).any()
 
 
 def require(condition: Tensor, message: str) -> None:

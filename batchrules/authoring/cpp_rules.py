@@ -12,10 +12,10 @@ from torch import Tensor
 
 from batchrules._torch import dispatcher
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.core import promotion
+from batchrules.core import promotion, registry
 from batchrules.core.batched import Batched
 from batchrules.core.ops import overloads, suggest
-from batchrules.core.registry import Function, Registration, rule_for_each
+from batchrules.core.registry import Function, Registration
 from batchrules.core.results import map_batched
 from batchrules.core.signature import items_at, signature
 
@@ -47,7 +47,9 @@ def load_cpp(*sources: str | os.PathLike[str], **options: Any) -> CppRules:
     if not rules:
         raise ValueError('found no rule to load: add BATCHRULES_RULE(function, "aten::op")')
     served = {rule: _ops_served_by(rule) for rule in rules}
-    return CppRules([rule_for_each(*ops)(_in_python(rule)) for rule, ops in served.items()])
+    return CppRules(
+        [registry.rule(*ops, with_op=True)(_in_python(rule)) for rule, ops in served.items()]
+    )
 
 
 def _build(sources: list[Path], options: dict[str, Any]) -> str:

@@ -99,9 +99,6 @@ class Batched:
         return f"Batched({self.batch_size} x {tuple(self.shape)}, {where}, {self.dtype})"
 
 
-split = Batched.split
-
-
 def _wrap_dim(dim: int, ndim: int) -> int:
     if not -ndim <= dim < ndim:
         raise IndexError(

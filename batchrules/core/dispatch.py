@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from batchrules._torch import compile_caches, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.core import kernels, registry
 from batchrules.core.ops import OpLike, overloads, suggest
-from batchrules.core.registry import Entry, Kind
+from batchrules.core.registry import Declaration, Entry, Kind
 
 _KERNELS = {
     "rule": (dispatcher.RULE_KEY, kernels.rule_kernel),
@@ -42,7 +41,7 @@ class _Connection:
     def serve(self, entries: list[Entry]) -> None:
         """A user's ``register_vmap`` rule comes before the library's, as a user's rule does."""
         yields = self.override.covers_register_vmap
-        self.stack.entries = tuple(e for e in entries if not (yields and e.family))
+        self.stack.entries = tuple(e for e in entries if not (yields and e.is_ours))
 
     def close(self) -> None:
         self.stack.entries = ()
@@ -52,6 +51,7 @@ class _Connection:
 # The newest request that still stands decides what is excluded.
 _requests: list[_Request] = []
 _connections: dict[tuple[OpOverload, Kind], _Connection] = {}
+_tripwires: dict[str, dispatcher.Tripwire] = {}
 
 
 def install(exclude: Iterable[OpLike] = ()) -> None:
@@ -100,30 +100,19 @@ def falls_back(op: OpOverload) -> bool:
 
 def _request(exclude: Iterable[OpLike], scoped: bool) -> _Request:
     support.require_supported()
-    with registry.lock, _collector_paused():
+    with registry.lock, registry.collector_paused():
         registry.load_families()
         request = _Request(_resolve(exclude), scoped)
         _apply([*(other for other in _requests if scoped or other.scoped), request])
     return request
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """So many new objects would set off a pass over torch's whole heap, a quarter of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _resolve(exclude: Iterable[OpLike]) -> frozenset[str | OpOverload]:
     families = registry.families()
+    awaited = [name for declaration in registry.declarations() for name in declaration.awaited]
     found: set[str | OpOverload] = set()
     for item in [exclude] if isinstance(exclude, str) or callable(exclude) else exclude:
-        meant = {*overloads(item), *([item] if item in families else [])}
+        meant = {*overloads(item), *([item] if item in (*families, *awaited) else [])}
         if not meant:
             raise ValueError(
                 f"cannot exclude {item!r}: it is no op and no family.{suggest(str(item), families)}"
@@ -133,24 +122,47 @@ def _resolve(exclude: Iterable[OpLike]) -> frozenset[str | OpOverload]:
     return frozenset(found)
 
 
-def _apply(requests: list[_Request]) -> None:
+def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
     """Connect what ``requests`` ask for: all of it, or nothing if a step fails."""
+    excluded = requests[-1].excluded if requests else frozenset()
+    chosen = [d for d in registry.declarations() if requests and d.family not in excluded]
     wanted: dict[tuple[OpOverload, Kind], list[Entry]] = {}
-    for entry in registry.entries() if requests else ():
-        if requests[-1].excluded.isdisjoint((entry.op, entry.family)):
+    for entry in (entry for declaration in chosen for entry in declaration.entries):
+        if not _is_excluded(entry.op, excluded):
             wanted.setdefault((entry.op, entry.kind), []).append(entry)
+    awaited = [(name, d) for d in chosen for name in d.awaited if name not in excluded]
+    names = {name for name, _ in awaited}
 
-    before = set(active_entries())
+    before = set(active_entries()), set(_tripwires)
+    for name in _tripwires.keys() - names:  # First, or a rewrite would hand calls on to it.
+        _tripwires.pop(name).remove()
     _connect([slot for slot in wanted if slot not in _connections])
     for slot in [slot for slot in _connections if slot not in wanted]:
         _connections.pop(slot).close()
     for slot, entries in wanted.items():
         _connections[slot].serve(entries)
+    for name in names - _tripwires.keys():
+        _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
     _requests[:] = requests
 
     after = active_entries()
-    if set(after) != before:
-        compile_caches.invalidate(_fingerprint(after) if after else None)
+    if (set(after), names) != before and not keeps_graphs:
+        served = [(entry.op.name(), entry) for entry in after]
+        compile_caches.invalidate(_fingerprint([*served, *awaited]) if after or names else None)
+
+
+def _is_excluded(op: OpOverload, excluded: frozenset[str | OpOverload]) -> bool:
+    """An op that was excluded before it was defined goes by its name."""
+    return bool(excluded) and not excluded.isdisjoint((op, op.name(), op.name().partition(".")[0]))
+
+
+def _serve_new_ops() -> None:
+    """No compiled graph holds an op that has yet to run, and one may be in the making."""
+    with registry.lock:
+        try:
+            registry.adopt_new_ops()
+        finally:
+            _apply(list(_requests), keeps_graphs=True)
 
 
 def _connect(slots: list[tuple[OpOverload, Kind]]) -> None:
@@ -165,10 +177,11 @@ def _connect(slots: list[tuple[OpOverload, Kind]]) -> None:
     _connections.update(made)
 
 
-def _fingerprint(entries: list[Entry]) -> str:
+def _fingerprint(served: list[tuple[str, Entry | Declaration]]) -> str:
     """Our rules are known by the package's files. A user's may depend on anything, so each
     registration counts as new."""
-    names = [native.status(), *(f"{e.op.name()} {e.kind} {e.family or e.token}" for e in entries)]
+    names = [f"{op} {by.kind} {by.family if by.is_ours else by.token}" for op, by in served]
+    names.append(native.status())
     return hashlib.sha256(_package_digest() + "\n".join(sorted(names)).encode()).hexdigest()[:16]
 
 

@@ -80,14 +80,14 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
             _refuse_shared_targets(sig, *wrapped)
 
         keys = layers.keys_below(keep_autocast)
-        is_tricky = len(operands) > 1 and promotion.is_tricky(operands)
-        is_plain = not (batch_size == 0 or keys.paused_autocast or is_tricky)
+        has_rival_scalar = len(operands) > 1 and promotion.has_rival_scalar(operands)
+        is_plain = not (batch_size == 0 or keys.paused_autocast or has_rival_scalar)
         for entry in entries:
             if is_plain:
                 result = layers.run_below(keys, _function_of(entry), args, kwargs)
             else:
                 call = (entry, keys, operands, args, kwargs)
-                result = layers.run_below(keys, _call_with_care, call, {})
+                result = layers.run_below(keys, _call_adapted, call, {})
             if result is not NotImplemented:
                 return results.wrap(entry, sig, result, batch_size, level, *wrapped)
         return _delegate(previous, sig, keyset, *wrapped)
@@ -128,17 +128,17 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
     return kernel
 
 
-def _call_with_care(
+def _call_adapted(
     entry: Entry,
     keys: layers.Keys,
     operands: list[Batched],
     args: list[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Call a rule in the rare cases: an empty batch, tricky type promotion, or autocast."""
+    """Call a rule in the rare cases: an empty batch, a 0-d operand of another dtype, autocast."""
     sig, function = signature(entry.op), _function_of(entry)
     is_empty = operands[0].batch_size == 0
-    if promotion.is_tricky(operands) and not (is_empty and entry.takes_empty_batch):
+    if promotion.has_rival_scalar(operands) and not (is_empty and entry.takes_empty_batch):
         function = promotion.as_in_eager(sig, function)
     if is_empty and not entry.takes_empty_batch:
         function = empty_batch.on_stand_in(function)

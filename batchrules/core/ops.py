@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -59,10 +60,15 @@ def overloads(target: OpLike) -> list[OpOverload]:
     )
 
 
-def lacking(*targets: OpLike) -> list[OpOverload]:
-    """Those of the overloads that the running torch has no batching rule for."""
-    every = (op for target in targets for op in overloads(target))
-    return [op for op in every if not dispatcher.has_batching_kernel(op)]
+def is_absent(target: OpLike) -> bool:
+    """Whether ``target`` came from ``aten``, and the running torch lacks it."""
+    return isinstance(target, _Absent)
+
+
+def foreign_name(target: OpLike) -> str | None:
+    """The dispatcher's name for "mylib::op" or "mylib::op.overload", whether or not it exists."""
+    is_foreign = isinstance(target, str) and re.fullmatch(r"(?!aten::)\w+::\w+(\.\w+)?", target)
+    return target if is_foreign else None
 
 
 def short_name(name: str) -> str:
@@ -71,7 +77,7 @@ def short_name(name: str) -> str:
 
 def suggest(name: str, others: Iterable[str] = ()) -> str:
     """A sentence that offers op names, and ``others``, near a misspelt one; or ""."""
-    known = set(map(short_name, dispatcher.all_op_names())).union(others)
+    known = set(map(short_name, dispatcher.all_op_names())).union(others) - {short_name(name)}
     near = difflib.get_close_matches(short_name(name), known)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 

@@ -17,7 +17,7 @@ from batchrules.core.results import map_batched
 from batchrules.core.signature import Signature, items_at, map_at
 
 
-def is_tricky(operands: Sequence[Batched]) -> bool:
+def has_rival_scalar(operands: Sequence[Batched]) -> bool:
     """Whether a 0-d operand meets another dtype of its own kind."""
     dtypes = {operand.value.dtype for operand in operands}
     return len(dtypes) > 1 and any(

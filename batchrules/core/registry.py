@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -9,24 +10,46 @@ import inspect
 import pkgutil
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from batchrules._torch import support
+from batchrules._torch import dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import OpLike, overloads, suggest
+from batchrules.core.ops import OpLike, foreign_name, is_absent, overloads, suggest
 from batchrules.core.signature import signature
+from batchrules.families import FAMILIES
 
 Kind = Literal["rule", "rewrite"]
 Function = Callable[..., Any]
 
-_FAMILIES = "batchrules.rules"
+_RANKS = {family: rank for rank, family in enumerate(FAMILIES)}
 
 # Guards the table and everything that follows from it.
 lock = threading.RLock()
 listeners: list[Callable[[], None]] = []
-_entries: list[Entry] = []
+
+
+@dataclass(eq=False)
+class Declaration:
+    """One use of a decorator: a function, how to call it, and the ops that it has come to serve."""
+
+    kind: Kind
+    function: Function
+    family: str | None = None
+    with_op: bool = False
+    when: Function | None = None
+    takes_empty_batch: bool = False
+    # Why a family's rule takes the place of PyTorch's own. Without a reason, it yields.
+    replaces: str | None = None
+    entries: list[Entry] = field(default_factory=list)
+    # The names of those of its ops that are not defined yet.
+    awaited: list[str] = field(default_factory=list)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.family in _RANKS
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +59,18 @@ class Entry:
     op: OpOverload
     kind: Kind
     function: Function
-    # The module of ``batchrules.rules`` that registered it; None for a user's.
     family: str | None
     # By default an empty batch is shown to a rule as one slice of zeros.
-    takes_empty_batch: bool = False
-    # A quick test of whether a call concerns the function at all; see ``rule_for_each``.
-    when: Function | None = None
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    takes_empty_batch: bool
+    # A quick test of whether a call concerns the function at all.
+    when: Function | None
+    # The declared reason, if PyTorch has a rule for this overload.
+    replaces: str | None
+    token: str
+
+    @property
+    def is_ours(self) -> bool:
+        return self.family in _RANKS
 
     @property
     def name(self) -> str:
@@ -55,139 +83,183 @@ class Entry:
         return f"{self.kind} {self.name!r} for {self.op.name()}"
 
 
+_declarations: list[Declaration] = []
+
+
 class Registration:
     """What ``@rule`` and ``@rewrite`` return: still the function, and a way to remove it."""
 
-    def __init__(self, function: Function, added: list[Entry]) -> None:
+    def __init__(self, function: Function, declaration: Declaration) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._added = function, added
+        self._function, self._declarations = declaration.function, [declaration]
         if isinstance(function, Registration):  # Stacked decorators are removed together.
-            self._function, self._added = function._function, function._added + added
+            self._declarations += function._declarations
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
     def remove(self) -> None:
         """Hand the ops back to what served them before. Removing twice is harmless."""
-        with lock:
-            _entries[:] = [entry for entry in _entries if entry not in self._added]
-            _notify()
+        remove(self._declarations)
 
 
-def rule(*ops: OpLike) -> Callable[[Function], Registration]:
-    """Register how to compute ``ops`` for a whole batch.
+Decorator = Callable[[Function], Registration]
+
+
+def rule(
+    *ops: OpLike,
+    with_op: bool = False,
+    when: Function | None = None,
+    takes_empty_batch: bool = False,
+) -> Decorator:
+    """Register how to compute ``ops`` for a whole batch, ahead of any rule that they have.
 
     The function takes the op's arguments, defaults filled in, with a ``Batched`` for each
     tensor, and returns a ``Batched`` for each tensor result. It runs when vmap batches at least
     one argument. Returning ``NotImplemented`` hands the call to what served the op before.
+
+    ``with_op`` passes the overload being served as a first argument. ``when`` gets the call as
+    dispatched, with per-sample tensors and without defaults; if it says no, the call skips the
+    function and most of the cost of reaching it. With ``takes_empty_batch``, a batch of no slices
+    arrives as it is, and not as one slice of zeros.
     """
-    return _decorator("rule", ops)
+    return decorator("rule", ops, with_op=with_op, when=when, takes_empty_batch=takes_empty_batch)
 
 
-def rewrite(*ops: OpLike) -> Callable[[Function], Registration]:
+def rewrite(*ops: OpLike, with_op: bool = False, when: Function | None = None) -> Decorator:
     """Register how to compute ``ops`` for one sample, in other ops.
 
     The function takes and returns ordinary tensors. It runs under every ``torch.func``
     transform, before ``grad`` decomposes the op. Returning ``NotImplemented``, or calling the
-    op again, hands the call to what served the op before.
+    op again, hands the call to what served the op before. The options are those of ``rule``.
     """
-    return _decorator("rewrite", ops)
+    return decorator("rewrite", ops, with_op=with_op, when=when)
 
 
-def rule_for_each(
-    *ops: OpLike, takes_empty_batch: bool = False, when: Function | None = None
-) -> Callable[[Function], Any]:
-    """Like ``rule``, for a function that takes the overload being served as its first argument.
-
-    ``when`` is for the rare case of a common op. It gets the call as dispatched, with per-sample
-    tensors and without defaults. If it says no, the call skips the plumbing and most of its cost.
-    """
-    return _decorator("rule", ops, pass_op=True, takes_empty_batch=takes_empty_batch, when=when)
-
-
-def rewrite_for_each(*ops: OpLike, when: Function | None = None) -> Callable[[Function], Any]:
-    """Like ``rewrite``, for a function that takes the overload first. See ``rule_for_each``."""
-    return _decorator("rewrite", ops, pass_op=True, when=when)
-
-
-def entries() -> list[Entry]:
-    """Everything registered, in the order tried: users' before ours, newest first."""
-    with lock:
-        # By family, so that the order does not depend on which one was imported first.
-        return sorted(_entries, key=lambda entry: (entry.family is None, entry.family or ""))[::-1]
-
-
-def families() -> list[str]:
-    modules = pkgutil.iter_modules(importlib.import_module(_FAMILIES).__path__)
-    return sorted(module.name for module in modules if not module.name.startswith("_"))
-
-
-@functools.cache
-def load_families() -> None:
-    # Nothing made here is garbage, and one full collection over torch's objects takes 0.1 s.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for family in families():
-            importlib.import_module(f"{_FAMILIES}.{family}")
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-def _decorator(
-    kind: Kind, targets: tuple[OpLike, ...], pass_op: bool = False, **options: Any
-) -> Callable[[Function], Registration]:
-    family = _family_being_imported()
+def decorator(
+    kind: Kind, targets: tuple[OpLike, ...], family: str | None = None, **options: Any
+) -> Decorator:
     if not targets and family is None:
         raise TypeError(f"{kind}() needs at least one op, as in @{kind}(torch.ops.aten.cumsum)")
     groups = [overloads(target) for target in targets]
-    for target, group in zip(targets, groups, strict=True):
-        if not group and family is None:
-            raise ValueError(f"there is no op {str(target)!r} to batch.{suggest(str(target))}")
+    missing = (t for t, group in zip(targets, groups, strict=True) if not (group or is_absent(t)))
+    awaited = [_name_to_await(target, family) for target in missing]
 
     def register(function: Function) -> Registration:
         plain = function._function if isinstance(function, Registration) else function
-        parameters = _parameters(functools.partial(plain, None) if pass_op else plain)
-        added = []
-        for group in filter(None, groups):
-            bound = [(op, functools.partial(plain, op) if pass_op else plain) for op in group]
-            added += _fitting(
-                [Entry(op, kind, f, family, **options) for op, f in bound], parameters
-            )
+        declaration = Declaration(kind, plain, family, awaited=list(awaited), **options)
         with lock:
-            if family is None:
-                _forget_redefined([entry.op for entry in added])
-            _entries.extend(added)
+            for group in groups:
+                declaration.entries += _entries_for(declaration, group)
+            _forget_redefined([entry.op for entry in declaration.entries])
+            _declarations.append(declaration)
             _notify()
-        return Registration(function, added)
+        return Registration(function, declaration)
 
     return register
 
 
-def _forget_redefined(ops: list[OpOverload]) -> None:
-    """Running a notebook's cell again defines its op anew, and the old op's rules go with it."""
-    current = {op.name(): op for op in ops}
-    kept = [entry for entry in _entries if current.get(entry.op.name(), entry.op) is entry.op]
-    if len(kept) < len(_entries):
-        _entries[:] = kept
+def remove(gone: Iterable[Declaration]) -> None:
+    with lock:
+        unwanted = set(gone)
+        _declarations[:] = [other for other in _declarations if other not in unwanted]
         _notify()
 
 
-def _parameters(function: Function) -> inspect.Signature | None:
+def declarations() -> list[Declaration]:
+    """In the order tried: users' first, then ours as ``FAMILIES`` lists them; newest first."""
+    with lock:
+        newest_first = _declarations[::-1]
+    return sorted(newest_first, key=lambda d: _RANKS.get(d.family or "", -1))
+
+
+def entries() -> list[Entry]:
+    """Everything registered for ops that exist, in the order tried."""
+    return [entry for declaration in declarations() for entry in declaration.entries]
+
+
+def families() -> list[str]:
+    """Ours, and those that users have registered something in."""
+    return sorted({*FAMILIES, *(d.family for d in declarations() if d.family)})
+
+
+def load_families() -> None:
+    """Register the library's rules, also for the ops that have been defined since the last call."""
+    with lock:
+        _import_rules()
+        if adopt_new_ops():
+            _notify()
+
+
+def adopt_new_ops() -> bool:
+    """Make entries for the awaited ops that now exist, and say whether there were any."""
+    with lock:
+        found = [(d, name) for d in _declarations for name in d.awaited if overloads(name)]
+        for declaration, name in found:
+            declaration.awaited.remove(name)
+            declaration.entries += _entries_for(declaration, overloads(name))
+    return bool(found)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """So many new objects, none of them garbage, would set off a pass over torch's whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        return inspect.signature(function, follow_wrapped=False)
-    except ValueError:  # A built-in function may not say what it takes.
-        return None
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def _fitting(candidates: list[Entry], parameters: inspect.Signature | None) -> list[Entry]:
-    """Of the overloads of one op, those whose arguments the function takes."""
-    misfits = [parameters and signature(entry.op).misfit(parameters) for entry in candidates]
-    fitting = [entry for entry, misfit in zip(candidates, misfits, strict=True) if not misfit]
+@functools.cache
+def _import_rules() -> None:
+    package = importlib.import_module("batchrules.rules")
+    with collector_paused():
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+
+
+def _name_to_await(target: OpLike, family: str | None) -> str:
+    """Outside a family, a name that a loaded library lacks is taken for a slip of the pen."""
+    name = foreign_name(target)
+    if name is None or (family is None and dispatcher.has_ops(name.partition("::")[0])):
+        raise ValueError(f"there is no op {str(target)!r} to batch.{suggest(str(target))}")
+    return name
+
+
+def _entries_for(declaration: Declaration, ops: list[OpOverload]) -> list[Entry]:
+    """For the overloads of one op, of which the function need fit only one."""
+    d = declaration
+    yields = d.kind == "rule" and d.family is not None and d.replaces is None
+    candidates = [
+        Entry(
+            op,
+            d.kind,
+            functools.partial(d.function, op) if d.with_op else d.function,
+            d.family,
+            d.takes_empty_batch,
+            d.when,
+            d.replaces if d.replaces and dispatcher.has_own_rule(op) else None,
+            d.token,
+        )
+        for op in ops
+        if not (yields and dispatcher.has_own_rule(op))
+    ]
+    return _fitting(candidates) if candidates else []
+
+
+def _fitting(candidates: list[Entry]) -> list[Entry]:
     first = candidates[0]
+    try:
+        parameters = inspect.signature(first.function, follow_wrapped=False)
+    except ValueError:  # A built-in function may not say what it takes.
+        return candidates
+    misfits = [signature(entry.op).misfit(parameters) for entry in candidates]
+    fitting = [entry for entry, misfit in zip(candidates, misfits, strict=True) if not misfit]
     # An untested torch may have changed the schema; the op is then left to it.
-    if not fitting and (first.family is None or support.RELEASE <= support.NEWEST_TESTED):
+    if not fitting and not (first.is_ours and support.RELEASE > support.NEWEST_TESTED):
         raise TypeError(
             f"the parameters of {first.kind} {first.name!r} do not fit "
             f"{signature(first.op).text}: {misfits[0]}. Every argument is passed, defaults too."
@@ -195,13 +267,14 @@ def _fitting(candidates: list[Entry], parameters: inspect.Signature | None) -> l
     return fitting
 
 
-def _family_being_imported() -> str | None:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    module = frame.f_globals.get("__name__", "") if frame else ""
-    prefix = _FAMILIES + "."
-    return module.removeprefix(prefix).split(".")[0] if module.startswith(prefix) else None
+def _forget_redefined(ops: list[OpOverload]) -> None:
+    """Running a notebook's cell again defines its op anew, and the old op's rules go with it."""
+    current = {op.name(): op for op in ops if op.namespace != "aten"}
+    stale = [e for e in entries() if current.get(e.op.name(), e.op) is not e.op] if current else []
+    if stale:
+        for declaration in _declarations:
+            declaration.entries = [entry for entry in declaration.entries if entry not in stale]
+        _notify()
 
 
 def _notify() -> None:

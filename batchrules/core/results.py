@@ -50,7 +50,7 @@ def map_batched(function: Callable[[Batched], Any], value: Any) -> Any:
     return map_instances(Batched, function, value)
 
 
-def map_instances(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+def map_instances(kind: type | tuple[type, ...], function: Callable[[Any], Any], value: Any) -> Any:
     """Several times faster than a pytree map, which matters once per op call."""
     if isinstance(value, kind):
         return function(value)

@@ -84,7 +84,7 @@ def _fell_back(call: Call) -> bool:
 def _advice(call: Call, kind: Kind) -> str:
     if call.answered_by:
         name = call.answered_by.family or call.answered_by.name
-        rule = f"{'batchrules' if call.answered_by.family else 'your'} {call.answered_by.kind}"
+        rule = f"{'batchrules' if call.answered_by.is_ours else 'your'} {call.answered_by.kind}"
         if kind == "served":
             return f"Nothing to do: {rule} '{name}' served it."
         return f"This is {rule} '{name}'. {_REMEDIES[kind]}"

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import dispatcher, support
-from batchrules.core.ops import aten
+from batchrules.authoring import TORCH_RELEASE, aten, decompose
 
 # In the fused CPU kernel; the math backend never took both.
-TAKES_CAUSAL_WITH_MASK = support.RELEASE < (2, 14)
+TAKES_CAUSAL_WITH_MASK = TORCH_RELEASE < (2, 14)
 
 
 def unfused_attention(
@@ -36,5 +35,5 @@ def unfused_attention(
     # Run from here, above the transforms, its dropout obeys every vmap's randomness.
     unfused = aten._scaled_dot_product_attention_math.default
     arguments = (query, key, value, mask, dropout_p, is_causal)
-    out = dispatcher.call_composite(unfused, *arguments, **options)[0]
+    out = decompose(unfused, *arguments, **options)[0]
     return out if is_blind is None else out.masked_fill(is_blind, 0)

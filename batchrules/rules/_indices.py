@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers, values
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.rules._rehearsal import filled, rehearse
+from batchrules.authoring import Batched, OpOverload, ask, rehearse
 
 
 def offset(index: Batched, size: int) -> Tensor:
@@ -30,36 +27,17 @@ def slice_numbers(like: Batched, ndim: int) -> Tensor:
     return torch.arange(like.batch_size, device=like.device).view(-1, *[1] * (ndim - 1))
 
 
-def extremes(tensor: Tensor) -> tuple[Any, Any] | None:
-    """The least and the greatest element over all vmaps; None if it is empty or being traced."""
-    if not (layers.has_values(tensor) and tensor.numel()):
-        return None
-    low, high = torch.aminmax(_unexpanded(tensor))
-    if not layers.batch_levels(tensor):
-        return low.item(), high.item()
-    lows, highs = values.of_all_slices(low), values.of_all_slices(high)
-    return (min(lows), max(highs)) if lows else None
-
-
-def _unexpanded(tensor: Tensor) -> Tensor:
-    """Undo ``expand``: each dim of stride 0 gets size 1."""
-    strides = tensor.stride()
-    if all(stride != 0 for stride in strides):
-        return tensor
-    return tensor[tuple(slice(1 if stride == 0 else None) for stride in strides)]
-
-
-def vetted(
+def checked_index(
     index: Batched, size: int, op: OpOverload, /, *args: Any, wraps: bool = False, **kwargs: Any
 ) -> Batched:
-    """``index``, one of ``args``, once ``op`` has had its say on the call and on a stray index.
+    """Raise what ``op(*args)`` would for bad shapes, or for an ``index`` outside ``size``.
 
-    So the error is the loop's own, and comes before anything is written. Only the CPU reports a
-    bad index, so no other device is read. If negative indices are legal (``wraps``), the result
-    counts them from the start.
+    The error is the loop's own, and comes before anything is written. Only the CPU reports a
+    bad index, so no other device is read. If negative indices are legal (``wraps``), the
+    index that is returned counts them from the start.
     """
     rehearse(op, *args, **kwargs)
-    found = extremes(index.value) if index.value.is_cpu else None
+    found = ask.extremes(index.value) if index.value.is_cpu else None
     if found and (found[1] >= size or found[0] < (-size if wraps else 0)):
         stray = filled(index, found[1] if found[1] >= size else found[0])
         rehearse(op, *(stray if arg is index else arg for arg in args), **kwargs)
@@ -68,6 +46,11 @@ def vetted(
     # Shifting the sign bit through gives all ones where the index is negative.
     from_start = (index.value >> (index.dtype.itemsize * 8 - 1)).mul_(-size).add_(index.value)
     return Batched(from_start, index.dim, index.batch_size)
+
+
+def filled(like: Batched, value: float) -> Tensor:
+    """One slice's shape, with the memory of one element."""
+    return torch.full((), value, dtype=like.dtype, device=like.device).expand(like.shape)
 
 
 def size_along(x: Batched, dim: int) -> int:
@@ -87,8 +70,8 @@ def numel(x: Batched) -> int:
 
 def common_length(lengths: Tensor, name: str, way_out: str) -> int:
     """The length that the data gives the result of ``name``, if all slices agree on it."""
-    found = extremes(lengths)
-    if found is None and layers.has_values(lengths):  # An outer vmap's batch is empty.
+    found = ask.extremes(lengths)
+    if found is None and ask.has_values(lengths):  # An outer vmap's batch is empty.
         return 0
     if found is None or found[0] != found[1]:
         reason = f"ranges from {found[0]} to {found[1]}" if found else "is unknown while tracing"

@@ -14,10 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import aten
-from batchrules.core.signature import signature
+from batchrules.authoring import OpOverload, ask, aten
 
 # ATen's row kernel for scatter starts at this width.
 MIN_WIDTH = 16
@@ -44,14 +41,14 @@ def along(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args: Any, **kwar
 
 def rows_pay(op: OpOverload, x: Tensor, dim: int, count: int) -> bool:
     """Whether ``by_rows`` is faster for ``count`` rows. A compiler makes its own kernels."""
-    if not (x.is_cpu and layers.has_values(x)):
+    if not (x.is_cpu and ask.has_values(x)):
         return False
     shape = x.shape
     width = shape[dim + 1 :].numel()
     return (
         width >= MIN_WIDTH
         and shape[:dim].numel() * count * width >= MIN_ELEMENTS
-        and (x.is_contiguous() or not (op is aten.gather.default or signature(op).written))
+        and (x.is_contiguous() or not (op is aten.gather.default or ask.writes(op)))
     )
 
 

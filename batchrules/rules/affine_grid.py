@@ -6,14 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import merge_first_dim
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite, rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, aten, merge_first_dim
+
+family = Family("affine_grid")
 
 
-@rule(*lacking(aten.affine_grid_generator))
+@family.rule(aten.affine_grid_generator)
 def affine_grid(theta: Batched, size: list[int], align_corners: bool) -> Batched:
     axes = len(size) - 2
     if axes not in (2, 3) or theta.shape != (size[0], axes, axes + 1):
@@ -26,7 +24,7 @@ def affine_grid(theta: Batched, size: list[int], align_corners: bool) -> Batched
     return Batched(grids.mT.contiguous().unflatten(2, size[2:]))
 
 
-@rewrite(aten.affine_grid_generator_backward)
+@family.rewrite(aten.affine_grid_generator_backward)
 def affine_grid_backward(grad: Tensor, size: list[int], align_corners: bool) -> Tensor:
     """PyTorch's composite loops under vmap, and raises under grad for an axis of one pixel."""
     axes = len(size) - 2
@@ -35,8 +33,8 @@ def affine_grid_backward(grad: Tensor, size: list[int], align_corners: bool) -> 
     return grad.flatten(1, -2).mT @ _positions(grad, size, align_corners)
 
 
-@rule_for_each(
-    *lacking(aten.cudnn_affine_grid_generator, aten.cudnn_affine_grid_generator_backward)
+@family.rule(
+    aten.cudnn_affine_grid_generator, aten.cudnn_affine_grid_generator_backward, with_op=True
 )
 def cudnn_affine_grid(op: OpOverload, x: Batched, count: int, *size: int) -> Batched:
     return merge_first_dim(op, x, count * x.batch_size, *size)

@@ -6,31 +6,32 @@ policy before any rule or rewrite of it, so merely having one is most of the cur
 
 from typing import Any
 
-from batchrules._torch import dispatcher, layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import aten, overloads
-from batchrules.core.registry import rewrite_for_each, rule_for_each
+from batchrules.authoring import Family, OpOverload, ask, aten, decompose, without_autocast
 
+family = Family("autocast")
 
-def _composites_with_a_policy() -> list[OpOverload]:
-    names = (name for name in dispatcher.autocast_op_names() if name.startswith("aten::"))
-    ops = (op for name in names for op in overloads(name if "." in name else f"{name}.default"))
-    # matmul is called too often to pay for a rewrite that it does not need.
-    return [op for op in ops if dispatcher.is_composite(op) and op != aten.matmul.default]
+# matmul is called too often to pay for a rewrite that it does not need.
+_COMPOSITES = [op for op in ask.autocast_composites() if op != aten.matmul.default]
 
 
 def _under_autocast(*args: Any, **kwargs: Any) -> bool:
-    return layers.is_autocast_on()
+    return ask.under_autocast()
 
 
 # A rule is enough for these two, and cheaper: a rewrite is entered once per transform.
-@rule_for_each(aten.addmm.default, aten.baddbmm.default, when=_under_autocast)
-@rewrite_for_each(*_composites_with_a_policy(), when=_under_autocast)
+@family.rule(
+    aten.addmm.default,
+    aten.baddbmm.default,
+    with_op=True,
+    replaces="takes the op apart before autocast casts it",
+    when=_under_autocast,
+)
+@family.rewrite(*_COMPOSITES, with_op=True, when=_under_autocast)
 def cast_before_decomposing(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
-@rewrite_for_each(
+@family.rewrite(
     aten._convolution.default,
     aten.addbmm,
     aten.addmv,
@@ -42,15 +43,16 @@ def cast_before_decomposing(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     aten.mv,
     aten.trace,
     aten.vdot,
+    with_op=True,
     when=_under_autocast,
 )
 def cast_as_one_op(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """PyTorch batches these kernels through other ops, which autocast would cast one by one."""
-    with layers.without_autocast():
+    with without_autocast():
         return op(*args, **kwargs)
 
 
-@rewrite_for_each(
+@family.rewrite(
     aten._convolution_mode,
     aten.conv1d.padding,
     aten.conv2d.padding,
@@ -59,8 +61,9 @@ def cast_as_one_op(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     aten.inner,
     aten.nll_loss_nd,
     aten.tensordot,
+    with_op=True,
     when=_under_autocast,
 )
 def cast_part_by_part(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Composites of the ops above. Left to vmap, their parts would not reach a rewrite."""
-    return dispatcher.call_composite(op, *args, **kwargs)
+    return decompose(op, *args, **kwargs)

@@ -7,16 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import per_sample, refuse
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite, rule, rule_for_each
-from batchrules.core.results import map_batched
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    map_batched,
+    per_sample,
+    rehearse,
+)
+
+family = Family("batch_norm")
 
 
-@rule_for_each(aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+@family.rule(
+    aten.native_batch_norm,
+    aten.cudnn_batch_norm,
+    aten.miopen_batch_norm,
+    replaces="loses the update of running statistics that do not lie slice after slice",
+    with_op=True,
+)
 def batch_norm(
     op: OpOverload,
     x: Batched,
@@ -28,8 +39,6 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """PyTorch's rule loses the update of running statistics that do not lie slice after slice in
-    memory."""
     running = [stat for stat in (mean, var) if stat is not None]
     if not (training and running):
         return NotImplemented
@@ -46,15 +55,15 @@ def batch_norm(
 def _as_more_channels(op: OpOverload, x: Batched, *args: Any) -> tuple[Batched, ...]:
     weight, bias, mean, var, training, momentum, eps = args
     if x.ndim < 2:
-        refuse(op, x, *args)
+        rehearse(op, x, *args)
     updates = training and momentum != 0
     with _merged(mean, updates) as means, _merged(var, updates) as variances:
         vectors = (*map_batched(_vector, (weight, bias)), means, variances)
         y, *saved = op(x.merge(1), *vectors, training, momentum, eps)
     # cuDNN's last result is scratch memory, which PyTorch's backward rule does not read.
     return (
-        split(y, 1, x.batch_size),
-        *(split(stat, 0, x.batch_size) for stat in saved[:2]),
+        Batched.split(y, 1, x.batch_size),
+        *(Batched.split(stat, 0, x.batch_size) for stat in saved[:2]),
         *(Batched(reserve, None) for reserve in saved[2:]),
     )
 
@@ -78,50 +87,54 @@ def _merged(stat: Batched | None, updates: bool) -> Iterator[Tensor | None]:
 
 # The next two declare that they write to the statistics even where they do not, so as rules they
 # could not share them.
-@rewrite(aten._native_batch_norm_legit.default)
+@family.rewrite(aten._native_batch_norm_legit.default)
 def legit(*args: Any) -> Any:
-    return aten.native_batch_norm(*args) if layers.under_vmap() else NotImplemented
+    return aten.native_batch_norm(*args) if ask.under_vmap() else NotImplemented
 
 
-@rewrite(aten._batch_norm_with_update)
+@family.rewrite(aten._batch_norm_with_update)
 def with_update(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, momentum: float, eps: float
 ) -> Any:
-    if not layers.under_vmap():
+    if not ask.under_vmap():
         return NotImplemented
     return *aten.native_batch_norm(x, weight, bias, mean, var, True, momentum, eps), _no_reserve(x)
 
 
-@rule(*lacking(aten._batch_norm_no_update))
+@family.rule(aten._batch_norm_no_update)
 def no_update(x: Batched, *args: Any) -> Any:
     return *no_training(x, *args), Batched(_no_reserve(x.value), None)
 
 
-@rule(*lacking(aten._native_batch_norm_legit_no_training))
+@family.rule(aten._native_batch_norm_legit_no_training)
 def no_training(x: Batched, *args: Any) -> Any:
     *vectors, momentum, eps = args
     return _as_more_channels(aten.native_batch_norm.default, x, *vectors, False, momentum, eps)
 
 
-@rule(*lacking(aten.batch_norm_backward))
+@family.rule(aten.batch_norm_backward)
 def backward(grad: Batched, x: Batched, *args: Any) -> Any:
     *vectors, update, eps, wanted, _reserve = args
     gradients = aten.native_batch_norm_backward(
         grad.merge(1), x.merge(1), *map_batched(_vector, vectors), update, eps, wanted
     )
     return tuple(
-        split(gradient, channels, x.batch_size) if is_wanted else None
+        Batched.split(gradient, channels, x.batch_size) if is_wanted else None
         for gradient, channels, is_wanted in zip(gradients, (1, 0, 0), wanted, strict=True)
     )
 
 
 def _shares_data(grad: Tensor, x: Tensor, *_: Any) -> bool:
-    return layers.current_level() not in layers.batch_levels(grad) | layers.batch_levels(x)
+    return ask.vmaps()[-1].level not in ask.batch_levels(grad) | ask.batch_levels(x)
 
 
-@rule_for_each(aten.native_batch_norm_backward, when=_shares_data)
+@family.rule(
+    aten.native_batch_norm_backward,
+    replaces="fails an internal assertion if only the statistics are batched",
+    with_op=True,
+    when=_shares_data,
+)
 def backward_of_shared_data(op: OpOverload, grad: Batched, *args: Any) -> Any:
-    """PyTorch's rule fails an internal assertion if only the statistics are batched."""
     return per_sample(op, Batched(grad.expand()), *args)
 
 

@@ -10,21 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules.authoring.patterns import composite
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rule
+from batchrules.authoring import Batched, Family, ask, aten
+
+family = Family("bilinear")
 
 # The batch is one more dim of the product, before all of the op's own.
 _BATCH = 0
 # A partial product of up to this many elements is not worth the kernel's loop to avoid.
 _SMALL = 2**22
 
-composite(aten.bilinear)
+family.composite(aten.bilinear)
 
 
-@rule(aten._trilinear)
+@family.rule(aten._trilinear)
 def trilinear(
     a: Batched,
     b: Batched,
@@ -80,7 +78,7 @@ def _contract(factors: Sequence[_Factor], kept: list[int]) -> Tensor | None:
     a, b, c = min(([*factors[i:], *factors[:i]] for i in range(3)), key=written)
     between = partial_dims(a, b, c)
     limits = _SMALL, count(kept), *(x.tensor.numel() for x in factors)
-    if layers.has_values(a.tensor) and count(between) > max(limits):
+    if ask.has_values(a.tensor) and count(between) > max(limits):
         return None
     return _product(_product(a, b, between), c, kept).tensor
 

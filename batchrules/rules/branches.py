@@ -11,27 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers, values
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import per_sample
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample, rehearse
+
+family = Family("branches")
 
 _MOST_VALUES_SHOWN = 4
 
 
-@rule_for_each(aten.item, aten._local_scalar_dense)
+@family.rule(
+    aten.item, aten._local_scalar_dense, replaces="raises even where all slices agree", with_op=True
+)
 def item(op: OpOverload, x: Batched) -> Any:
     return _agreed(".item()", _scalars(op, x))
 
 
-@rule(aten.is_nonzero)
+@family.rule(aten.is_nonzero, replaces="raises even where all slices agree")
 def is_nonzero(x: Batched) -> Any:
     return _agreed("bool()", _scalars(aten.is_nonzero, x).bool())
 
 
-@rule(aten.equal)
+@family.rule(aten.equal)
 def equal(a: Batched, b: Batched) -> Any:
     if a.shape != b.shape:
         return False
@@ -39,14 +38,14 @@ def equal(a: Batched, b: Batched) -> Any:
     return _agreed("torch.equal", same.value)
 
 
-@rule(aten.allclose)
+@family.rule(aten.allclose, replaces="raises even where all slices agree")
 def allclose(a: Batched, b: Batched, rtol: float, atol: float, equal_nan: bool) -> Any:
     ndim = max(a.ndim, b.ndim, 1)
     close = torch.isclose(a.move(ndim=ndim), b.move(ndim=ndim), rtol, atol, equal_nan)
     return _agreed("torch.allclose", close.flatten(1).all(1))
 
 
-@rule_for_each(*lacking(aten._assert_async), takes_empty_batch=True)
+@family.rule(aten._assert_async, with_op=True, takes_empty_batch=True)
 def assert_async(op: OpOverload, condition: Batched, *message: str) -> None:
     op(_scalars(aten.is_nonzero, condition).all(), *message)
 
@@ -54,14 +53,14 @@ def assert_async(op: OpOverload, condition: Batched, *message: str) -> None:
 def _scalars(op: OpOverload, x: Batched) -> Tensor:
     """The one element of each slice."""
     if x.shape.numel() != 1:
-        op(x.value.new_empty(()).expand(x.shape))  # Raises as the loop does.
+        rehearse(op, x)
     return x.value
 
 
 def _agreed(what: str, per_slice: Tensor) -> Any:
-    if not layers.has_values(per_slice):
+    if not ask.has_values(per_slice):
         return NotImplemented
-    found = values.of_all_slices(per_slice)
+    found = ask.all_values(per_slice)
     if not found:  # An outer vmap's batch is empty. Zero stands in, as it does for this one's.
         return torch.zeros((), dtype=per_slice.dtype).item()
     # As text, NaN equals NaN and -0.0 differs from 0.0.

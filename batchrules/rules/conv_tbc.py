@@ -3,15 +3,15 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
+from batchrules.authoring import Family, ask, aten
+
+family = Family("conv_tbc")
 
 
-@rewrite(aten.conv_tbc)
+@family.rewrite(aten.conv_tbc)
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
     """One product for all taps. The op's own backward adds into gradients that are not batched."""
-    if not layers.under_vmap() or x.dim() != 3 or weight.dim() != 3:
+    if not ask.under_vmap() or x.dim() != 3 or weight.dim() != 3:
         return NotImplemented
     if not weight.size(0) or bias.shape != weight.shape[2:] or bias.dtype != x.dtype:
         return NotImplemented

@@ -16,10 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring.patterns import per_sample
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rule
+from batchrules.authoring import Batched, Family, aten, per_sample
+
+family = Family("convolution")
 
 # oneDNN's blocked kernels need this to divide both channel counts of a group.
 _CHANNEL_BLOCK = 8
@@ -42,7 +41,10 @@ class Window(NamedTuple):
 Method = Callable[[Tensor, Tensor, Window], Tensor]
 
 
-@rule(aten.convolution_backward.default)
+@family.rule(
+    aten.convolution_backward.default,
+    replaces="is slower at the weight's gradient for few patches or odd channel counts",
+)
 def convolution_backward(
     grad: Batched,
     x: Batched,

@@ -5,17 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite, per_sample, per_sample_rule, pointwise, refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking, overloads
-from batchrules.core.registry import rule, rule_for_each
-from batchrules.core.results import map_batched
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    map_batched,
+    overloads,
+    per_sample,
+    refuse,
+)
 
-composite(aten.chalf, aten.diagflat, aten.moveaxis, aten.native_channel_shuffle)
-composite(aten.flatten_dense_tensors, aten.unflatten_dense_tensors)
-pointwise(aten.fill.Scalar, aten.zero)
+family = Family("copies")
+
+family.composite(aten.chalf, aten.diagflat, aten.moveaxis, aten.native_channel_shuffle)
+family.composite(aten.flatten_dense_tensors, aten.unflatten_dense_tensors)
+family.pointwise(aten.fill.Scalar, aten.zero)
 
 _COPIES_OF_VIEWS = (
     *(aten.permute_copy, aten.t_copy, aten.transpose_copy),
@@ -26,7 +32,7 @@ _COPIES_OF_VIEWS = (
 )
 
 
-@rule_for_each(*lacking(*_COPIES_OF_VIEWS))
+@family.rule(*_COPIES_OF_VIEWS, with_op=True)
 def copy_of_view(op: OpOverload, *args: Any) -> Any:
     (view,) = overloads(str(op).replace("_copy", ""))
     return map_batched(_dense_copy, per_sample(view, *args))
@@ -36,20 +42,24 @@ def _dense_copy(x: Batched) -> Batched:
     return Batched(x.move().clone(memory_format=torch.contiguous_format))
 
 
-@rule(aten.fill.Tensor)
+@family.rule(aten.fill.Tensor, replaces="raises under an outer grad")
 def fill(x: Batched, value: Batched) -> Batched:
     return refuse(aten.fill.Tensor, x, value) if value.ndim else copy(x, value, False)
 
 
-@rule_for_each(aten.fill_.Tensor, when=lambda x, value: bool(layers.batch_levels(value)))
+@family.rule(
+    aten.fill_.Tensor,
+    replaces="raises under an outer grad",
+    with_op=True,
+    when=lambda x, value: bool(ask.batch_levels(value)),
+)
 def fill_(op: OpOverload, x: Batched, value: Batched) -> None:
-    """On 2.14, PyTorch's rules for both forms raise under an outer ``grad``."""
     if value.ndim:
         return refuse(op, x, value)
     x.move().copy_(value.move(ndim=x.ndim))
 
 
-@rule(*lacking(aten.copy.default))
+@family.rule(aten.copy.default)
 def copy(x: Batched, source: Batched, non_blocking: bool) -> Batched:
     if source.ndim > x.ndim:
         return refuse(aten.copy, x, source, non_blocking)
@@ -58,7 +68,7 @@ def copy(x: Batched, source: Batched, non_blocking: bool) -> Batched:
     return Batched(values.to(x.device, x.dtype, non_blocking, copy=True, memory_format=dense))
 
 
-@per_sample_rule(aten.unsafe_split_with_sizes)
+@family.per_sample_rule(aten.unsafe_split_with_sizes)
 def unsafe_split_with_sizes(x: Tensor, sizes: list[int], dim: int) -> list[Tensor]:
     """Copies, since the caller may write to the parts as if they were no views."""
     return [part.clone() for part in x.split_with_sizes(sizes, dim)]

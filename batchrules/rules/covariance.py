@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.values import require
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
+from batchrules.authoring import Family, ask, aten, require
+
+family = Family("covariance")
 
 
-@rewrite(aten.cov)
+@family.rewrite(aten.cov)
 def cov(x: Tensor, *, correction: int, fweights: Tensor | None, aweights: Tensor | None) -> Any:
     """The op branches on whether a degree of freedom is left, and slices may disagree on that."""
     given = [weights.flatten() for weights in (fweights, aweights) if weights is not None]
-    if not any(map(layers.batch_levels, given)):
+    if not any(map(ask.batch_levels, given)):
         return NotImplemented
     # On ones, the op checks the shapes and the dtypes.
     ones = aten.cov(_ones(x), correction=0, fweights=_ones(fweights), aweights=_ones(aweights))

@@ -7,19 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers, values
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rule_for_each
-from batchrules.rules._indices import extremes
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, require
+
+family = Family("ctc")
 
 Lengths = Batched | list[int]
 
 _MEAN, _SUM = 1, 2
 
 
-@rewrite(aten.ctc_loss)
+@family.rewrite(aten.ctc_loss)
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -30,7 +27,7 @@ def ctc_loss(
     zero_infinity: bool,
 ) -> Any:
     """PyTorch's definition reads the lengths, to average by them and to choose cuDNN's kernel."""
-    if isinstance(target_lengths, Tensor) and not layers.under_vmap():
+    if isinstance(target_lengths, Tensor) and not ask.under_vmap():
         return NotImplemented
     is_one_sequence = log_probs.dim() != 3
     losses, _ = aten._ctc_loss(
@@ -51,7 +48,7 @@ def ctc_loss(
     return losses.squeeze(0) if is_one_sequence else losses
 
 
-@rule_for_each(aten._ctc_loss, takes_empty_batch=True)
+@family.rule(aten._ctc_loss, with_op=True, takes_empty_batch=True)
 def forward(
     op: OpOverload,
     log_probs: Batched,
@@ -74,10 +71,10 @@ def forward(
     problem = _merged(log_probs, targets, input_lengths, target_lengths)
     _check_targets(targets, problem[-1], *log_probs.shape[1:])
     losses, paths = op(*problem, blank, zero_infinity)
-    return split(losses, 0, size), split(paths, 0, size)
+    return Batched.split(losses, 0, size), Batched.split(paths, 0, size)
 
 
-@rule_for_each(aten._ctc_loss_backward, takes_empty_batch=True)
+@family.rule(aten._ctc_loss_backward, with_op=True, takes_empty_batch=True)
 def backward(
     op: OpOverload,
     grad: Batched,
@@ -96,7 +93,7 @@ def backward(
     problem = _merged(log_probs, targets, input_lengths, target_lengths)
     results = losses.merge().contiguous(), paths.merge()  # CUDA's kernel takes dense losses.
     merged = op(grad.merge(), *problem, *results, blank, zero_infinity)
-    return split(merged, 1, size).contiguous()
+    return Batched.split(merged, 1, size).contiguous()
 
 
 def _merged(log_probs: Batched, targets: Batched, *lengths: Lengths) -> tuple[Any, ...]:
@@ -117,15 +114,15 @@ def _check_targets(targets: Batched, lengths: Tensor | list[int], count: int, cl
         raise RuntimeError(f"ctc_loss expects a target and its length for {count} sequences")
     lengths = lengths.reshape(targets.batch_size, count)
     if targets.ndim == 1:
-        values.require(
+        require(
             lengths.sum(1) == labels.size(1),
             "ctc_loss: target_lengths must add up to the size of the concatenated targets",
         )
-    found = extremes(targets.value)
+    found = ask.extremes(targets.value)
     if found and found[0] >= 0 and found[1] < classes:
         return
     is_valid = (labels >= 0) & (labels < classes)
     if targets.ndim == 2:  # Padding may hold anything.
         places = torch.arange(labels.size(2), device=labels.device)
         is_valid = is_valid | (places >= lengths.to(labels.device).unsqueeze(2))
-    values.require(is_valid, "ctc_loss: a target label is not one of the classes of log_probs")
+    require(is_valid, "ctc_loss: a target label is not one of the classes of log_probs")

@@ -13,13 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules import native
-from batchrules._torch import layers
-from batchrules._torch.backwards import with_backward
-from batchrules.authoring.patterns import composite
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rule
-from batchrules.rules._orders import beyond_one_reverse_pass
+from batchrules.authoring import Batched, Family, ask, aten, with_backward
+
+family = Family("distance")
 
 _ROWS, _COLUMNS = -2, -1
 # Values of cdist's compute_mode, and the most rows that its default sends to the direct kernel.
@@ -28,7 +24,7 @@ _MOST_DIRECT_ROWS = 25
 # A set of points with fewer numbers than this does not repay the C++ kernels' set-up.
 _FEW_NUMBERS = 32
 
-composite(aten.pdist)
+family.composite(aten.pdist)
 
 
 def takes_matmul_path(
@@ -40,7 +36,9 @@ def takes_matmul_path(
     return x1.shape[_ROWS] > _MOST_DIRECT_ROWS or x2.shape[_ROWS] > _MOST_DIRECT_ROWS
 
 
-@rule(aten._cdist_forward)
+@family.rule(
+    aten._cdist_forward, replaces="crashes on an empty batch, and copies a shared operand per slice"
+)
 def cdist(x1: Batched, x2: Batched, p: float, mode: int | None) -> Batched:
     if mode in (None, 0, _MATMUL) and min(x1.ndim, x2.ndim) >= 2:
         # The paths round differently, so the merged rows must not change the choice.
@@ -50,12 +48,15 @@ def cdist(x1: Batched, x2: Batched, p: float, mode: int | None) -> Batched:
     return _all_pairs(lambda a, b: aten._cdist_forward(a, b, p, mode), x1, x2)
 
 
-@rule(aten._euclidean_dist)
+@family.rule(aten._euclidean_dist, replaces="copies a shared operand per slice")
 def euclidean_dist(x1: Batched, x2: Batched) -> Batched:
     return _all_pairs(aten._euclidean_dist, x1, x2)
 
 
-@rule(aten._cdist_backward)
+@family.rule(
+    aten._cdist_backward,
+    replaces="is wrong when only the cotangent is batched, and fails under nested vmap",
+)
 def cdist_backward(grad: Batched, x1: Batched, x2: Batched, p: float, dist: Batched) -> Batched:
     """Rows of x1 are independent, so against a shared x2 the batch is just more rows."""
 
@@ -69,18 +70,18 @@ def cdist_backward(grad: Batched, x1: Batched, x2: Batched, p: float, dist: Batc
         return Batched(native.distance.cdist_backward(*_aligned(grad, x1, x2, dist), p))
     if x2.is_shared:
         rows = backward(grad.merge(_ROWS), x1.merge(_ROWS), x2.value, dist.merge(_ROWS))
-        return split(rows, _ROWS, grad.batch_size)
+        return Batched.split(rows, _ROWS, grad.batch_size)
     ndim = max(x1.ndim, x2.ndim)
     return Batched(backward(*(x.expand(ndim=ndim) for x in (grad, x1, x2, dist))))
 
 
-@rewrite(aten.cdist)
+@family.rewrite(aten.cdist)
 def cdist_with_one_gradient(x1: Tensor, x2: Tensor, p: float, mode: int | None) -> Tensor:
     """The backward of eager's matmul path computes both gradients, even if one is not wanted,
     and its own gradient is NaN at a zero distance."""
     if (
-        not (layers.is_differentiated(x1) or layers.is_differentiated(x2))
-        or beyond_one_reverse_pass()
+        not (ask.is_differentiated(x1) or ask.is_differentiated(x2))
+        or ask.beyond_one_reverse_pass()
         or not _are_point_sets(x1, x2)
         or not takes_matmul_path(x1, x2, p, mode)
     ):
@@ -88,7 +89,7 @@ def cdist_with_one_gradient(x1: Tensor, x2: Tensor, p: float, mode: int | None) 
     return with_backward(_euclidean_twice, _euclidean_gradients, x1, x2)
 
 
-@rule(aten._pdist_forward)
+@family.rule(aten._pdist_forward)
 def pdist(x: Batched, p: float) -> Batched:
     """The upper triangle of the distances from each point to each."""
     points = x.move()
@@ -100,7 +101,7 @@ def pdist(x: Batched, p: float) -> Batched:
     return Batched(square.flatten(1).index_select(1, first * count + second))
 
 
-@rule(aten._pdist_backward)
+@family.rule(aten._pdist_backward)
 def pdist_backward(grad: Batched, x: Batched, p: float, dist: Batched) -> Batched:
     if native.serves(grad.value, x.value, dist.value):
         return Batched(native.distance.pdist_backward(grad.move(), x.move(), dist.move(), p))
@@ -129,9 +130,13 @@ def _all_pairs(distances: Callable[[Tensor, Tensor], Tensor], x1: Batched, x2: B
     if min(x1.ndim, x2.ndim) < 2:  # A batch of vectors must not pass for a matrix.
         return Batched(distances(x1.move()[0], x2.move()[0]), None)
     if x2.is_shared:
-        return split(distances(x1.merge(_ROWS), x2.value), _ROWS, x1.batch_size).contiguous()
+        return Batched.split(
+            distances(x1.merge(_ROWS), x2.value), _ROWS, x1.batch_size
+        ).contiguous()
     if x1.is_shared:
-        return split(distances(x1.value, x2.merge(_ROWS)), _COLUMNS, x2.batch_size).contiguous()
+        return Batched.split(
+            distances(x1.value, x2.merge(_ROWS)), _COLUMNS, x2.batch_size
+        ).contiguous()
     return Batched(distances(*_aligned(x1, x2)))
 
 

@@ -7,24 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite, rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, peel
 from batchrules.rules import _rows
-from batchrules.rules._indices import flat, offset, size_along, slice_numbers, vetted
+from batchrules.rules._indices import checked_index, flat, offset, size_along, slice_numbers
+
+family = Family("embedding")
 
 
-@rule(aten.embedding)
+@family.rule(aten.embedding, replaces="lets an index reach the neighbour's table")
 def embedding(
     weight: Batched, indices: Batched, padding_idx: int, scale_grad_by_freq: bool, sparse: bool
 ) -> Batched:
-    is_tracked = layers.records_grad(weight.value)
+    is_tracked = ask.records_grad(weight.value)
     if weight.is_shared and not (scale_grad_by_freq and is_tracked):
         looked_up = aten.embedding(weight.value, indices.move(), padding_idx, False, sparse)
         return Batched(looked_up)
-    vetted(indices, size_along(weight, 0), aten.embedding.default, weight, indices)
+    checked_index(indices, size_along(weight, 0), aten.embedding.default, weight, indices)
     words = flat(indices).expand(indices.batch_size, -1)
     if weight.is_shared:
         rows = aten.embedding(weight.value, words, padding_idx, False, sparse)
@@ -46,7 +44,7 @@ def _scaled_by_frequency(rows: Tensor, words: Tensor) -> Tensor:
     return aten.embedding(rows.flatten(0, 1), offset(Batched(places), words.size(1)), -1, True)
 
 
-@rule(aten.embedding_dense_backward)
+@family.rule(aten.embedding_dense_backward, replaces="lets an index reach the neighbour's table")
 def embedding_backward(
     grad: Batched, indices: Batched, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Any:
@@ -66,25 +64,27 @@ def embedding_backward(
     return Batched.split(table[:spare], 0, indices.batch_size)
 
 
-@rule_for_each(*lacking(aten.embedding_renorm_))
+@family.rule(aten.embedding_renorm_, with_op=True)
 def embedding_renorm(
     op: OpOverload, weight: Batched, indices: Batched, max_norm: float, norm_type: float
 ) -> None:
-    vetted(indices, size_along(weight, 0), op, weight, indices, max_norm, norm_type, wraps=True)
+    checked_index(
+        indices, size_along(weight, 0), op, weight, indices, max_norm, norm_type, wraps=True
+    )
     tables, places = weight.move(), (slice_numbers(weight, 2), flat(indices))
     rows = tables[places]
     norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True)
     tables[places] = rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
 
 
-@rewrite(aten.embedding_renorm_)
+@family.rewrite(aten.embedding_renorm_)
 def renorm_shared_table(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Any:
     """A row that is renormalised twice changes once, so all slices can do it to a shared table."""
-    own = layers.batch_levels(weight)
-    if layers.batch_levels(indices) <= own:
+    own = ask.batch_levels(weight)
+    if ask.batch_levels(indices) <= own:
         return NotImplemented
-    wanted = layers.batch_levels(indices) & own
-    for every_index in layers.peel(indices):
-        if layers.batch_levels(every_index) == wanted:
+    wanted = ask.batch_levels(indices) & own
+    for every_index in peel(indices):
+        if ask.batch_levels(every_index) == wanted:
             return aten.embedding_renorm_(weight, every_index, max_norm, norm_type)
     return NotImplemented

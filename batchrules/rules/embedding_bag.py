@@ -6,18 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import layers, support, values
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten
-from batchrules.core.registry import rule, rule_for_each
+from batchrules.authoring import TORCH_RELEASE, Batched, Family, OpOverload, ask, aten, require
 from batchrules.rules._indices import slice_numbers
+
+family = Family("embedding_bag")
 
 _SUM, _MAX = 0, 2
 _NO_PADDING = -1
 
 
-@rule_for_each(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+@family.rule(
+    aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only, with_op=True
+)
 def embedding_bag(
     op: OpOverload,
     weight: Batched,
@@ -39,14 +39,14 @@ def embedding_bag(
     has_spare = include_last_offset and _skips_tail(weight, mode, padding)
     starts = _merged_offsets(offsets, bags + has_spare, indices.shape[0])
 
-    if scale_grad_by_freq and layers.records_grad(weight.value):
+    if scale_grad_by_freq and ask.records_grad(weight.value):
         weight = _with_scaled_gradient(weight, indices)
     table, picks = _table_and_picks(weight, indices, padding)
     arguments = [table, picks, starts, False, mode, sparse and weight.is_shared]
     arguments += [per_sample_weights and per_sample_weights.merge(), False]
     if op is not aten.embedding_bag.default:
         arguments.append(None if padding_idx is None else padding)
-    output, bag_of, bag_size, winners = (split(t, 0, size).value for t in op(*arguments))
+    output, bag_of, bag_size, winners = (Batched.split(t, 0, size).value for t in op(*arguments))
 
     if has_spare:
         # As on the fast path, no index's bag is given. The backward finds them from the offsets.
@@ -57,7 +57,7 @@ def embedding_bag(
     return Batched(output), *(Batched(detail.to(index_dtype)) for detail in details)
 
 
-@rule(aten._embedding_bag_backward)
+@family.rule(aten._embedding_bag_backward)
 def table_backward(
     grad: Batched,
     indices: Batched,
@@ -89,13 +89,13 @@ def table_backward(
         per_sample_weights and per_sample_weights.merge(),
         padding,
     )
-    result = split(merged, 0, size)
+    result = Batched.split(merged, 0, size)
     if scale_grad_by_freq:
         return Batched(result.value / _frequencies(indices, rows).unsqueeze(2))
     return result
 
 
-@rule(aten._embedding_bag_per_sample_weights_backward)
+@family.rule(aten._embedding_bag_per_sample_weights_backward)
 def per_sample_weights_backward(
     grad: Batched,
     weight: Batched,
@@ -109,7 +109,7 @@ def per_sample_weights_backward(
     merged = aten._embedding_bag_per_sample_weights_backward(
         grads, *_table_and_picks(weight, indices, padding), starts, bags, mode, padding
     )
-    return split(merged, 0, grad.batch_size)
+    return Batched.split(merged, 0, grad.batch_size)
 
 
 def _checked_index_dtype(
@@ -125,8 +125,8 @@ def _checked_index_dtype(
         raise RuntimeError("embedding_bag: include_last_offset needs at least one offset")
     starts = offsets.move()
     end = starts.new_full((starts.size(0), 1), indices.shape[0])
-    values.require(starts[:, :1] == 0, "embedding_bag: offsets[0] has to be 0")
-    values.require(
+    require(starts[:, :1] == 0, "embedding_bag: offsets[0] has to be 0")
+    require(
         starts <= torch.cat([starts, end], 1)[:, 1:],
         "embedding_bag: offsets must not decrease, nor be greater than the input's length",
     )
@@ -169,7 +169,7 @@ def _stacked_rows(indices: Batched, rows: int, padding: int) -> Tensor:
     A negative index stays as it is, for the kernel to refuse.
     """
     local = indices.expand()
-    values.require(local < rows, "embedding_bag: an index is not in the range of the embeddings")
+    require(local < rows, "embedding_bag: an index is not in the range of the embeddings")
     moves = (local >= 0) & (local != padding)
     return (local + moves * _starts(local, rows)).flatten(0, 1)
 
@@ -203,7 +203,7 @@ def _frequencies(indices: Batched, rows: int) -> Tensor:
     """For each slice and row, what ``scale_grad_by_freq`` divides the gradient by."""
     picks = indices.expand().long()
     counts = picks.new_zeros(picks.size(0), rows).scatter_add(1, picks, torch.ones_like(picks))
-    if support.RELEASE < (2, 14) and picks.is_cpu and picks.size(1):
+    if TORCH_RELEASE < (2, 14) and picks.is_cpu and picks.size(1):
         # That kernel gives the k-th distinct index the count of the k-th sorted one.
         ranks = ((counts > 0).cumsum(1) - 1).clamp(min=0)
         counts = counts.gather(1, picks.sort(1).values.gather(1, ranks))

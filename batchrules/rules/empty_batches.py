@@ -5,11 +5,9 @@ Most of them fold the batch into a dim, whose size cannot be told afterwards if 
 
 from typing import Any
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import per_sample
-from batchrules.core.batched import Batched
-from batchrules.core.empty_batch import on_stand_in
-from batchrules.core.registry import rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, aten, on_stand_in, per_sample
+
+family = Family("empty_batches")
 
 WITH_BACKWARD = (
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
@@ -31,7 +29,12 @@ _NAMES = (
 )
 
 
-@rule_for_each(*(f"aten::{name}.default" for name in _NAMES), takes_empty_batch=True)
+@family.rule(
+    *(getattr(aten, name).default for name in _NAMES),
+    replaces="raises or gives the wrong shape for an empty batch",
+    with_op=True,
+    takes_empty_batch=True,
+)
 def empty_batch(op: OpOverload, x: Batched, *args: Any) -> Any:
     if x.batch_size:
         return NotImplemented

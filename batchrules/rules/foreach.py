@@ -9,18 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import per_sample, refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, aten, per_sample, refuse
+
+family = Family("foreach")
 
 NAMES: tuple[str, ...] = ("add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "sqrt", "neg")
 NAMES += ("clamp_min", "clamp_max")
 _PACKETS = [getattr(aten, f"_foreach_{name}{end}") for name in NAMES for end in ("", "_")]
 
 
-@rule_for_each(*lacking(*_PACKETS, aten._foreach_norm))
+@family.rule(*_PACKETS, aten._foreach_norm, with_op=True)
 def foreach(op: OpOverload, tensors: list[Batched], *args: Any, **kwargs: Any) -> Any:
     name = op.overloadpacket.__name__.removeprefix("_foreach_")
     columns = [_column(name, arg, len(tensors)) for arg in args]

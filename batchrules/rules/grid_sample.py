@@ -18,13 +18,9 @@ import torch
 from torch import Tensor
 
 from batchrules import native
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import merge_first_dim, merges_into_first_dim
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rule, rule_for_each
-from batchrules.rules._orders import beyond_one_reverse_pass
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, merge_first_dim
+
+family = Family("grid_sample")
 
 Sampler = Callable[[Tensor, Tensor], Tensor]
 
@@ -35,12 +31,17 @@ _CUDNN_MAX_CHANNELS = 1024
 # From here on, two C++ kernels that each locate the points beat ATen's one for both gradients.
 _MANY_CHANNELS = 8
 
-merges_into_first_dim(
+family.merges_into_first_dim(
     aten._grid_sampler_2d_cpu_fallback, aten._grid_sampler_2d_cpu_fallback_backward
 )
 
 
-@rule_for_each(aten.grid_sampler_2d, aten.grid_sampler_3d)
+@family.rule(
+    aten.grid_sampler_2d,
+    aten.grid_sampler_3d,
+    replaces="gives the wrong shape for two different batch dims and for an empty batch",
+    with_op=True,
+)
 def grid_sample(op: OpOverload, image: Batched, grid: Batched, *options: Any) -> Batched:
     def sample(image: Tensor, grid: Tensor) -> Tensor:
         return op(image, grid, *options)
@@ -57,7 +58,12 @@ def grid_sample(op: OpOverload, image: Batched, grid: Batched, *options: Any) ->
     return merge_first_dim(sample, image, grid)
 
 
-@rule_for_each(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+@family.rule(
+    aten.grid_sampler_2d_backward,
+    aten.grid_sampler_3d_backward,
+    replaces="copies a shared image per slice",
+    with_op=True,
+)
 def grid_sample_backward(
     op: OpOverload,
     grad: Batched,
@@ -79,16 +85,16 @@ def grid_sample_backward(
     if _can_share(image, grid, grad):
         if image.is_shared and not wants_image and not _has_few_images(image):
             rows = backward(grad.merge(_OUTPUT_ROWS), image.value, grid.merge(_GRID_ROWS))[1]
-            return None, split(rows, _GRID_ROWS, size)
+            return None, Batched.split(rows, _GRID_ROWS, size)
         if image.is_shared and not wants_image:
             return None, _image_by_image(lambda x, g, d: backward(d, x, g)[1], image, grid, grad)
         if grid.is_shared and wants_image and not wants_grid and not _idles_threads(image):
             channels = backward(grad.merge(_CHANNELS), _shape_only(image, _CHANNELS), grid.value)[0]
-            return split(channels, _CHANNELS, size), None
+            return Batched.split(channels, _CHANNELS, size), None
     return merge_first_dim(backward, grad, image, grid)
 
 
-@rule(aten.cudnn_grid_sampler)
+@family.rule(aten.cudnn_grid_sampler, replaces="can push a call past cuDNN's limits")
 def cudnn_grid_sample(image: Batched, grid: Batched) -> Batched:
     def sample(images: Tensor, grids: Tensor) -> Tensor:
         if _outgrew_cudnn(image, grid, images, grids):
@@ -103,7 +109,7 @@ def cudnn_grid_sample(image: Batched, grid: Batched) -> Batched:
     return merge_first_dim(sample, image, grid)
 
 
-@rule(aten.cudnn_grid_sampler_backward)
+@family.rule(aten.cudnn_grid_sampler_backward, replaces="can push a call past cuDNN's limits")
 def cudnn_grid_sample_backward(
     image: Batched, grid: Batched, grad: Batched
 ) -> tuple[Batched, Batched]:
@@ -117,12 +123,12 @@ def cudnn_grid_sample_backward(
     return merge_first_dim(backward, image, grid, grad)
 
 
-@rewrite(aten.grid_sampler)
+@family.rewrite(aten.grid_sampler)
 def bypass_cudnn(image: Tensor, grid: Tensor, *options: Any) -> Tensor:
     """cuDNN's backward would build a gradient of the image per slice, which nobody asked for."""
-    if options != _CUDNN_OPTIONS or image.dim() != 4 or beyond_one_reverse_pass():
+    if options != _CUDNN_OPTIONS or image.dim() != 4 or ask.beyond_one_reverse_pass():
         return NotImplemented
-    if layers.is_differentiated(grid) and not layers.is_differentiated(image):
+    if ask.is_differentiated(grid) and not ask.is_differentiated(image):
         return aten.grid_sampler_2d(image, grid, *options)
     return NotImplemented
 
@@ -169,12 +175,12 @@ def _by_kernels(
 
 def _sample_more_rows(sample: Sampler, image: Batched, grid: Batched) -> Batched:
     rows = sample(image.value, grid.merge(_GRID_ROWS))
-    return split(rows, _OUTPUT_ROWS, grid.batch_size).contiguous()
+    return Batched.split(rows, _OUTPUT_ROWS, grid.batch_size).contiguous()
 
 
 def _sample_more_channels(sample: Sampler, image: Batched, grid: Batched) -> Batched:
     channels = sample(image.merge(_CHANNELS), grid.value)
-    return split(channels, _CHANNELS, image.batch_size).contiguous()
+    return Batched.split(channels, _CHANNELS, image.batch_size).contiguous()
 
 
 def _image_by_image(kernel: Callable[..., Tensor], *operands: Batched) -> Batched:

@@ -13,19 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.backwards import gradients, with_backward
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rule
-from batchrules.rules._orders import (
-    backward_is_differentiated,
-    beyond_one_reverse_pass,
-    plain_autograd_records,
+from batchrules.authoring import Batched, Family, ask, aten, gradients, with_backward
+
+family = Family("group_norm")
+
+
+@family.rule(
+    aten.native_group_norm.default, replaces="is slower: it applies the weight in passes of its own"
 )
-
-
-@rule(aten.native_group_norm.default)
 def group_norm(x: Batched, weight: Batched | None, bias: Batched | None, *options: Any) -> Any:
     images, channels, pixels, groups, eps = options
     if x.is_shared or not _fits(x, weight, bias, images, channels, pixels, groups):
@@ -39,7 +34,10 @@ def group_norm(x: Batched, weight: Batched | None, bias: Batched | None, *option
     return Batched(out.view(x.batch_size, *x.shape)), *statistics
 
 
-@rule(aten.native_group_norm_backward.default)
+@family.rule(
+    aten.native_group_norm_backward.default,
+    replaces="is slower: it applies the weight in passes of its own",
+)
 def group_norm_backward(
     grad: Batched, x: Batched, mean: Batched, rstd: Batched, weight: Batched | None, *options: Any
 ) -> Any:
@@ -63,17 +61,17 @@ def group_norm_backward(
     )
 
 
-@rewrite(aten.group_norm.default)
+@family.rewrite(aten.group_norm.default)
 def keep_the_fused_backward(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _cudnn: bool
 ) -> Tensor:
     """``grad`` asks for a backward that can be differentiated, although nothing will."""
-    if weight is None or bias is None or x.dim() < 2 or not layers.batch_levels(x):
+    if weight is None or bias is None or x.dim() < 2 or not ask.batch_levels(x):
         return NotImplemented
     sizes = x.size(0), x.size(1), math.prod(x.shape[2:]), groups
     if (
-        not any(map(layers.is_differentiated, (x, weight, bias)))
-        or beyond_one_reverse_pass()
+        not any(map(ask.is_differentiated, (x, weight, bias)))
+        or ask.beyond_one_reverse_pass()
         or not _fits(x, weight, bias, *sizes)
     ):
         return NotImplemented
@@ -83,7 +81,7 @@ def keep_the_fused_backward(
 
     def backward(wanted: Any, grad: Tensor, *saved: Tensor) -> Any:
         mean, rstd, x, weight, bias = saved
-        if backward_is_differentiated(x) or plain_autograd_records(grad, x, weight):
+        if ask.backward_is_differentiated(x) or ask.plain_autograd_records(grad, x, weight):
             return gradients(lambda *args: forward(*args)[0], (x, weight, bias), grad, wanted)
         return aten.native_group_norm_backward.default(grad, x, mean, rstd, weight, *sizes, wanted)
 

@@ -1,24 +1,29 @@
 """``histogramdd``: find each point's cell, then one ``scatter_add``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite, per_sample
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.promotion import first_slice
-from batchrules.core.registry import Function, rule_for_each
-from batchrules.core.results import map_batched, map_instances
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    aten,
+    map_batched,
+    map_tensors,
+    per_sample,
+    rehearse,
+)
 
-composite(aten.histogramdd)
+family = Family("histogramdd")
+
+family.composite(aten.histogramdd)
 
 
-@rule_for_each(*lacking(aten._histogramdd_bin_edges))
+@family.rule(aten._histogramdd_bin_edges, with_op=True)
 def bin_edges(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     def edges(axes: list[Tensor], bins: list[int], range: Any, **_: Any) -> list[Tensor]:
         return _edges(axes, bins, range)
@@ -26,7 +31,7 @@ def bin_edges(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return _by_axes(edges, op, *args, **kwargs)
 
 
-@rule_for_each(*lacking(aten._histogramdd_from_bin_cts))
+@family.rule(aten._histogramdd_from_bin_cts, with_op=True)
 def from_bin_counts(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     def histogram(axes: list[Tensor], bins: list[int], range: Any, **options: Any) -> Tensor:
         return _histogram(axes, _edges(axes, bins, range), **options)
@@ -34,22 +39,24 @@ def from_bin_counts(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return _by_axes(histogram, op, *args, **kwargs)
 
 
-@rule_for_each(*lacking(aten._histogramdd_from_bin_tensors))
+@family.rule(aten._histogramdd_from_bin_tensors, with_op=True)
 def from_bin_edges(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return _by_axes(_histogram, op, *args, **kwargs)
 
 
-def _by_axes(function: Function, op: OpOverload, x: Batched, bins: Any, **options: Any) -> Any:
+def _by_axes(
+    function: Callable[..., Any], op: OpOverload, x: Batched, bins: Any, **options: Any
+) -> Any:
     """Give ``function`` the points as one dense vector per axis, since strided ones are slow."""
 
     def of_one_slice(points: Tensor, bins: Any, **options: Any) -> Any:
         axes = [values.clone() for values in points.detach().flatten(0, -2).unbind(1)]
         return function(axes, bins, **options)
 
-    first, named = map_batched(first_slice, ((x, bins), options))
-    result = op(*first, **named)  # Raises as the loop does.
-    if not bins:  # No axes, so no values either.
-        return map_instances(Tensor, lambda t: Batched(t, None, x.batch_size), result)
+    rehearse(op, x, bins, **options)
+    if not bins:  # No axes, so no values either: every slice has the result of the first.
+        first, named = map_batched(lambda operand: operand.move()[0].detach(), (x, options))
+        return map_tensors(lambda t: Batched(t, None), op(first, bins, **named))
     return per_sample(of_one_slice, *map_batched(Batched.contiguous, (x, bins)), **options)
 
 

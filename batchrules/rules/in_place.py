@@ -3,31 +3,26 @@
 import torch
 from torch.types import Number
 
-from batchrules.authoring.patterns import (
-    composite,
-    in_place,
-    merged_for_writing,
-    refuse,
-    takes_leading_dims,
-)
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule
+from batchrules.authoring import Batched, Family, aten, merged_for_writing, refuse
 
-in_place(aten.addcdiv_, aten.addcmul_, aten.clamp_, aten.lerp_, aten._add_relu_, aten.gelu_)
-in_place(aten.div_, aten.floor_divide_, aten.fmod_, aten.remainder_)
-in_place(aten.float_power_, aten.ldexp_, aten.pow_, aten.square_, aten.hypot_, aten.xlogy_)
-in_place(aten.eq_, aten.ne_, aten.lt_, aten.le_, aten.gt_, aten.ge_)
-in_place(aten.igamma_, aten.igammac_, aten.polygamma_)
-in_place(aten.conj_physical_, aten.heaviside_, aten.nextafter_)
-takes_leading_dims(aten.tril_, aten.triu_, ndim=2)
+family = Family("in_place")
+
+family.in_place(aten.addcdiv_, aten.addcmul_, aten.clamp_, aten.lerp_, aten._add_relu_, aten.gelu_)
+family.in_place(aten.div_, aten.floor_divide_, aten.fmod_, aten.remainder_)
+family.in_place(aten.float_power_, aten.ldexp_, aten.pow_, aten.square_, aten.hypot_, aten.xlogy_)
+family.in_place(aten.eq_, aten.ne_, aten.lt_, aten.le_, aten.gt_, aten.ge_)
+family.in_place(aten.igamma_, aten.igammac_, aten.polygamma_)
+family.in_place(aten.conj_physical_, aten.heaviside_, aten.nextafter_)
+family.takes_leading_dims(aten.tril_, aten.triu_, ndim=2)
 
 # Other names for ops that have a rule.
-composite(aten.clip_, aten.divide_, aten.fix_, aten.negative_, aten.subtract_, aten.not_equal_)
-composite(aten.less_, aten.less_equal_, aten.greater_, aten.greater_equal_)
+family.composite(
+    aten.clip_, aten.divide_, aten.fix_, aten.negative_, aten.subtract_, aten.not_equal_
+)
+family.composite(aten.less_, aten.less_equal_, aten.greater_, aten.greater_equal_)
 
 
-@rule(*lacking(aten.fill_diagonal_))
+@family.rule(aten.fill_diagonal_)
 def fill_diagonal_(x: Batched, value: Number, wrap: bool) -> None:
     if x.ndim < 2 or (x.ndim > 2 and any(size != x.shape[0] for size in x.shape)):
         return refuse(aten.fill_diagonal_, x, value, wrap)
@@ -43,14 +38,14 @@ def fill_diagonal_(x: Batched, value: Number, wrap: bool) -> None:
     diagonal.fill_(value)
 
 
-@rule(*lacking(aten.addmm_))
+@family.rule(aten.addmm_)
 def addmm_(target: Batched, left: Batched, right: Batched, **scales: Number) -> None:
     if (target.ndim, left.ndim, right.ndim) != (2, 2, 2):
         return refuse(aten.addmm_, target, left, right, **scales)
     target.move().baddbmm_(left.expand(), right.expand(), **scales)
 
 
-@rule(*lacking(aten.addmv_))
+@family.rule(aten.addmv_)
 def addmv_(target: Batched, matrix: Batched, vector: Batched, **scales: Number) -> None:
     if (target.ndim, matrix.ndim, vector.ndim) != (1, 2, 1):
         return refuse(aten.addmv_, target, matrix, vector, **scales)
@@ -60,7 +55,7 @@ def addmv_(target: Batched, matrix: Batched, vector: Batched, **scales: Number) 
         target.move()[:, None].baddbmm_(vector.expand()[:, None], matrix.move().mT, **scales)
 
 
-@rule(*lacking(aten.addbmm_))
+@family.rule(aten.addbmm_)
 def addbmm_(target: Batched, left: Batched, right: Batched, **scales: Number) -> None:
     """A sum of products is one product, of the left factors side by side and the right stacked."""
     if (target.ndim, left.ndim, right.ndim) != (2, 3, 3) or left.shape[::2] != right.shape[:2]:
@@ -70,7 +65,7 @@ def addbmm_(target: Batched, left: Batched, right: Batched, **scales: Number) ->
     target.move().baddbmm_(wide, tall, **scales)
 
 
-@rule(*lacking(aten.baddbmm_))
+@family.rule(aten.baddbmm_)
 def baddbmm_(target: Batched, left: Batched, right: Batched, **scales: Number) -> None:
     """The batch is more matrices; or more rows or columns, to spare a large shared factor."""
     if (target.ndim, left.ndim, right.ndim) != (3, 3, 3):
@@ -86,7 +81,7 @@ def baddbmm_(target: Batched, left: Batched, right: Batched, **scales: Number) -
         aten.baddbmm_(merged, *factors, **scales)
 
 
-@rule(*lacking(aten.addr_))
+@family.rule(aten.addr_)
 def addr_(target: Batched, u: Batched, v: Batched, *, beta: Number, alpha: Number) -> None:
     if (u.ndim, v.ndim) != (1, 1) or target.shape != u.shape + v.shape:
         return refuse(aten.addr_, target, u, v, beta=beta, alpha=alpha)

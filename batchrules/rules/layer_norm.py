@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten
+
+family = Family("layer_norm")
 
 
 def _has_batched_weight(x: Tensor, shape: Sequence[int], weight: Tensor | None, *_: Any) -> bool:
-    return weight is not None and bool(layers.batch_levels(weight))
+    return weight is not None and bool(ask.batch_levels(weight))
 
 
-@rule_for_each(aten.native_layer_norm, when=_has_batched_weight)
+@family.rule(
+    aten.native_layer_norm,
+    replaces="is slower: it allocates a tensor for each step around the kernel",
+    with_op=True,
+    when=_has_batched_weight,
+)
 def layer_norm(
     op: OpOverload,
     x: Batched,
@@ -40,7 +43,10 @@ def layer_norm(
     return Batched(out), Batched(mean), Batched(rstd)
 
 
-@rule(aten.native_layer_norm_backward)
+@family.rule(
+    aten.native_layer_norm_backward,
+    replaces="is slower: it allocates a tensor for each step around the kernel",
+)
 def layer_norm_backward(
     grad: Batched,
     x: Batched,
@@ -51,7 +57,7 @@ def layer_norm_backward(
     bias: Batched | None,
     output_mask: Sequence[bool],
 ) -> Any:
-    if weight is None or not _can_reuse(x, shape, weight, bias) or layers.records_grad(grad.value):
+    if weight is None or not _can_reuse(x, shape, weight, bias) or ask.records_grad(grad.value):
         return NotImplemented
 
     def over_rows(terms: Tensor) -> Batched:
@@ -95,6 +101,6 @@ def _can_reuse(x: Batched, shape: Sequence[int], weight: Batched, bias: Batched 
         and x.dtype in (torch.float32, torch.float64)
         and 0 < len(shape) <= x.ndim
         and all(p.dtype == x.dtype and list(p.shape) == list(shape) for p in parameters)
-        and not layers.transforms()
-        and not layers.records_grad(x.value, *(p.value for p in parameters))
+        and not ask.transforms()
+        and not ask.records_grad(x.value, *(p.value for p in parameters))
     )

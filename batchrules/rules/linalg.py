@@ -3,19 +3,16 @@
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite, refuse, takes_leading_dims
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite, rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, refuse
 
-composite(aten.chain_matmul)
-composite(aten.linalg_cond, aten.linalg_tensorsolve, aten.lu_solve, takes_empty_batch=True)
-takes_leading_dims(aten._linalg_eigvals, ndim=2)
+family = Family("linalg")
+
+family.composite(aten.chain_matmul)
+family.composite(aten.linalg_cond, aten.linalg_tensorsolve, aten.lu_solve, takes_empty_batch=True)
+family.takes_leading_dims(aten._linalg_eigvals, ndim=2)
 
 
-@rule(*lacking(aten.linalg_lu))
+@family.rule(aten.linalg_lu)
 def lu(a: Batched, *, pivot: bool) -> tuple[Batched, Batched, Batched]:
     if a.ndim < 2:
         return refuse(aten.linalg_lu, a, pivot=pivot)
@@ -25,12 +22,17 @@ def lu(a: Batched, *, pivot: bool) -> tuple[Batched, Batched, Batched]:
 
 
 def _has_batched_factors(factors: Tensor, pivots: Tensor, *_: Tensor, **__: bool) -> bool:
-    return layers.current_level() in layers.batch_levels(factors) | layers.batch_levels(pivots)
+    return ask.vmaps()[-1].level in ask.batch_levels(factors) | ask.batch_levels(pivots)
 
 
-@rule_for_each(aten.linalg_lu_solve.default, takes_empty_batch=True, when=_has_batched_factors)
+@family.rule(
+    aten.linalg_lu_solve.default,
+    replaces="can hand the kernel a layout that it misreads, and then corrupts memory",
+    with_op=True,
+    takes_empty_batch=True,
+    when=_has_batched_factors,
+)
 def lu_solve(op: OpOverload, factors: Batched, pivots: Batched, b: Batched, **how: bool) -> Batched:
-    """PyTorch's rule can hand the kernel a layout that it misreads, and then corrupts memory."""
     if factors.ndim < 2 or b.ndim < 2 or pivots.shape != factors.shape[:-1]:
         return NotImplemented
     ndim = max(factors.ndim, b.ndim)
@@ -46,7 +48,7 @@ def _with_plain_strides(factors: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor
 
 
 # Pivots of zero, standing in for an empty batch, would send LAPACK out of bounds.
-@rule_for_each(*lacking(aten.linalg_ldl_solve), takes_empty_batch=True)
+@family.rule(aten.linalg_ldl_solve, with_op=True, takes_empty_batch=True)
 def ldl_solve(
     op: OpOverload, factors: Batched, pivots: Batched, b: Batched, *, hermitian: bool
 ) -> Batched:
@@ -55,7 +57,7 @@ def ldl_solve(
         return refuse(op, factors, pivots, b, hermitian=hermitian)
     if factors.is_shared and pivots.is_shared and b.batch_size:
         columns = op(factors.value, pivots.value, b.merge(-1), hermitian=hermitian)
-        return split(columns, -1, b.batch_size)
+        return Batched.split(columns, -1, b.batch_size)
     if factors.ndim == 2 < b.ndim:  # So is a stack of them within a slice.
         stacked = b.expand().movedim(-2, 1)
         dense = _with_plain_strides(factors.expand(), pivots.expand())
@@ -70,7 +72,7 @@ def ldl_solve(
     return Batched(op(*dense, rhs, hermitian=hermitian))
 
 
-@rule(*lacking(aten.ormqr))
+@family.rule(aten.ormqr)
 def ormqr(
     reflectors: Batched, tau: Batched, other: Batched, left: bool, transpose: bool
 ) -> Batched:
@@ -80,14 +82,14 @@ def ormqr(
     if reflectors.is_shared and tau.is_shared:
         dim = -1 if left else -2
         product = aten.ormqr(reflectors.value, tau.value, other.merge(dim), left, transpose)
-        return split(product, dim, other.batch_size)
+        return Batched.split(product, dim, other.batch_size)
     return Batched(aten.ormqr(reflectors.expand(), tau.expand(), other.expand(), left, transpose))
 
 
-@rewrite(aten.vander)
+@family.rewrite(aten.vander)
 def vander(x: Tensor, columns: int | None, increasing: bool) -> Tensor:
     """PyTorch writes the powers into a tensor that is not batched."""
-    if not layers.batch_levels(x) or x.dim() != 1 or (columns is not None and columns < 0):
+    if not ask.batch_levels(x) or x.dim() != 1 or (columns is not None and columns < 0):
         return NotImplemented
     columns = x.size(0) if columns is None else columns
     is_first = torch.arange(columns, device=x.device) == 0

@@ -4,28 +4,25 @@ PyTorch's rule for it is a Python loop, and its derivative does not work under `
 Here the logits still come a chunk of rows at a time, but a backward pass keeps them all.
 """
 
-import contextlib
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.core.registry import rewrite
+from batchrules.authoring import Family
 
-# PyTorch defines the two ops on their first use, which is too late to serve them.
-with contextlib.suppress(ImportError):
-    import torch.nn.modules.linear_cross_entropy
+family = Family("linear_cross_entropy")
 
 
-@rewrite("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
+@family.rewrite("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
 def row_losses(x: Tensor, *args: Any) -> Tensor:
     *operands, ignore_index, chunk_size, _policy, dtype = args
     losses, _ = _losses_and_shares(x, *operands, ignore=ignore_index, rows=chunk_size, dtype=dtype)
     return losses.to(x.dtype)
 
 
-@rewrite("torch_nn::_linear_cross_entropy_batch_chunked")
+@family.rewrite("torch_nn::_linear_cross_entropy_batch_chunked")
 def reduced_loss(x: Tensor, *args: Any) -> Any:
     *operands, reduction, ignore_index, label_smoothing, chunk_size, _policy, dtype = args[:10]
     if label_smoothing:

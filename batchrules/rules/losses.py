@@ -4,25 +4,28 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite, refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, aten, refuse
+
+family = Family("losses")
 
 _NONE, _MEAN, _SUM = range(3)
 
-composite(aten.kl_div, aten.margin_ranking_loss, aten.triplet_margin_loss)
-composite(aten.multilabel_margin_loss)
+family.composite(aten.kl_div, aten.margin_ranking_loss, aten.triplet_margin_loss)
+family.composite(aten.multilabel_margin_loss)
 
 
-@rule_for_each(aten.mse_loss, aten.smooth_l1_loss, aten.huber_loss)
+@family.rule(
+    aten.mse_loss,
+    aten.smooth_l1_loss,
+    aten.huber_loss,
+    replaces="fails when two vmaps each batch one operand",
+    with_op=True,
+)
 def pointwise_loss(op: OpOverload, x: Batched, y: Batched, reduction: int, *args: float) -> Batched:
-    """PyTorch's rule flattens both operands, which fails when vmaps batch them at two levels."""
     return _reduce(op(*_broadcast(x, y), _NONE, *args), reduction)
 
 
-@rule(*lacking(aten.soft_margin_loss))
+@family.rule(aten.soft_margin_loss)
 def soft_margin_loss(x: Batched, y: Batched, reduction: int) -> Batched:
     inputs, targets = _broadcast(x, y)
     if inputs.shape[1:] != x.shape:
@@ -30,13 +33,13 @@ def soft_margin_loss(x: Batched, y: Batched, reduction: int) -> Batched:
     return _reduce(aten.soft_margin_loss(inputs, targets, _NONE), reduction)
 
 
-@rule(*lacking(aten.soft_margin_loss_backward))
+@family.rule(aten.soft_margin_loss_backward)
 def soft_margin_loss_backward(grad: Batched, x: Batched, y: Batched, reduction: int) -> Batched:
     grad = _per_term(grad, x.shape.numel(), reduction)
     return Batched(aten.soft_margin_loss_backward(*_broadcast(grad, x, y), _NONE))
 
 
-@rule(*lacking(aten.multi_margin_loss))
+@family.rule(aten.multi_margin_loss)
 def multi_margin_loss(
     x: Batched, y: Batched, p: Number, margin: Number, weight: Batched | None, reduction: int
 ) -> Batched:
@@ -51,7 +54,7 @@ def multi_margin_loss(
     return _reduce(losses, reduction)
 
 
-@rule(*lacking(aten.multi_margin_loss_backward))
+@family.rule(aten.multi_margin_loss_backward)
 def multi_margin_loss_backward(
     grad: Batched,
     x: Batched,
@@ -72,7 +75,7 @@ def multi_margin_loss_backward(
     return Batched(rows.view(x.batch_size, *x.shape))
 
 
-@rule(*lacking(aten.multilabel_margin_loss_forward))
+@family.rule(aten.multilabel_margin_loss_forward)
 def multilabel_margin_loss(x: Batched, y: Batched, reduction: int) -> tuple[Batched, Batched]:
     if not _is_one_label_per_score(x, y):
         return refuse(aten.multilabel_margin_loss_forward, x, y, reduction)
@@ -81,7 +84,7 @@ def multilabel_margin_loss(x: Batched, y: Batched, reduction: int) -> tuple[Batc
     return _reduce(losses, reduction), Batched(is_target.view(x.batch_size, *y.shape))
 
 
-@rule(*lacking(aten.multilabel_margin_loss_backward))
+@family.rule(aten.multilabel_margin_loss_backward)
 def multilabel_margin_loss_backward(
     grad: Batched, x: Batched, y: Batched, reduction: int, is_target: Batched
 ) -> Batched:

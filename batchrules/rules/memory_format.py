@@ -4,22 +4,22 @@ from typing import Any
 
 import torch
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, aten, refuse
+
+family = Family("memory_format")
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
-@rule_for_each(
+@family.rule(
     aten._to_copy,
     aten.clone,
     aten.empty_like,
     aten.full_like,
     aten.ones_like,
     aten.zeros_like,
+    replaces="refuses channels-last, or applies it to the whole batch",
+    with_op=True,
     when=lambda *_, memory_format=None, **__: memory_format in _RANKS,
 )
 def channels_last(op: OpOverload, x: Batched, *args: Any, memory_format: Any, **kwargs: Any) -> Any:

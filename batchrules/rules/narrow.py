@@ -8,33 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers, subclasses, values
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
-from batchrules.core.results import map_instances
+from batchrules.authoring import Family, ask, aten, map_tensors, peel
+
+family = Family("narrow")
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _ASSIGNMENTS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS.split())}
 
 
-@rewrite(aten.narrow.Tensor)
+@family.rewrite(aten.narrow.Tensor)
 def narrow(x: Tensor, dim: int, start: Tensor, length: int) -> Any:
     """No strides describe windows at different starts, so at a batched start this is a copy."""
-    if not layers.under_vmap():
+    if not ask.under_vmap():
         return NotImplemented
     if start.dim() or start.dtype == torch.bool or start.is_floating_point() or start.is_complex():
         raise RuntimeError("start must be an 0-dim integral Tensor.")
-    if not layers.batch_levels(start):
+    if not ask.batch_levels(start):
         return x.narrow(dim, int(start), length)
     x.narrow(dim, 0, length)  # Refuses a wrong dim or length as the loop does.
     start = start.long().unsqueeze(0)
     first = torch.where(start < 0, start + x.size(dim), start)
-    if layers.has_values(start):
+    if ask.has_values(start):
         misfits = torch.where((first < 0) | (first > x.size(dim) - length), start, 0)
-        x.narrow(dim, next(filter(None, values.of_all_slices(misfits)), 0), length)
+        x.narrow(dim, next(filter(None, ask.all_values(misfits)), 0), length)
     index = first.to(x.device) + torch.arange(length, device=x.device)
     copy = x.index_select(dim, index)
-    if not layers.has_values(copy):  # A tracer cannot follow the subclass.
+    if not ask.has_values(copy):  # A tracer cannot follow the subclass.
         return copy
     return _Window.of(copy, lambda: x.index_copy_(dim, index, copy))
 
@@ -55,7 +54,8 @@ class _Window(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        with subclasses.as_plain_tensors():
+
+        def call() -> Any:
             result = func(*args, **kwargs)
             if not args or not isinstance(window := args[0], cls):
                 return result
@@ -64,10 +64,19 @@ class _Window(Tensor):
                 return result
 
             def follow_views(x: Tensor) -> Tensor:
-                is_view = x is not window and subclasses.share_memory(x, window)
+                is_view = x is not window and _share_memory(x, window)
                 return cls.of(x, window.write_back) if is_view else x
 
-            return map_instances(Tensor, follow_views, result)
+            return map_tensors(follow_views, result)
+
+        # Within the base class's handler, instances count as plain tensors.
+        return Tensor.__torch_function__(call, ())
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    (*_, plain_a), (*_, plain_b) = peel(a), peel(b)
+    is_dense = plain_a.layout == torch.strided
+    return is_dense and plain_a.untyped_storage() is plain_b.untyped_storage()
 
 
 def _is_in_place(func: Callable[..., Any]) -> bool:

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
+from batchrules.authoring import Family, ask, aten
+
+family = Family("one_hot")
 
 
-@rewrite(aten.one_hot)
+@family.rewrite(aten.one_hot)
 def one_hot(labels: Tensor, num_classes: int) -> Any:
     """Under ``grad``, PyTorch's rule is never reached and the range check raises. Without it,
     that rule gives a row of zeros for a label that the loop refuses. ``scatter`` checks the range.
     """
-    if not layers.batch_levels(labels) or labels.dtype != torch.int64 or not labels.numel():
+    if not ask.batch_levels(labels) or labels.dtype != torch.int64 or not labels.numel():
         return NotImplemented
     if num_classes == -1:
         num_classes = int(labels.max()) + 1

@@ -5,17 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import merge_first_dim, merges_into_first_dim, refuse
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite_for_each, rule_for_each
-from batchrules.rules._orders import beyond_one_reverse_pass
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, merge_first_dim, refuse
 
-merges_into_first_dim(aten.max_unpool2d, aten.max_unpool3d)
+family = Family("pooling")
+
+family.merges_into_first_dim(aten.max_unpool2d, aten.max_unpool3d)
 
 
-@rule_for_each(*lacking(aten.fractional_max_pool2d, aten.fractional_max_pool3d))
+@family.rule(aten.fractional_max_pool2d, aten.fractional_max_pool3d, with_op=True)
 def fractional_max_pool(
     op: OpOverload, x: Batched, kernel: list[int], output_size: list[int], samples: Batched
 ) -> tuple[Batched, ...]:
@@ -27,27 +24,31 @@ def fractional_max_pool(
     rows = samples.expand()[:, :images].flatten(0, 1)
     if is_lone:
         return tuple(map(Batched, op(x.expand(), kernel, output_size, rows)))
-    return tuple(split(out, 0, x.batch_size) for out in op(x.merge(), kernel, output_size, rows))
+    return tuple(
+        Batched.split(out, 0, x.batch_size) for out in op(x.merge(), kernel, output_size, rows)
+    )
 
 
-@rule_for_each(*lacking(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward))
+@family.rule(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward, with_op=True)
 def fractional_max_pool_backward(op: OpOverload, *args: Any) -> Batched:
     """The kernel reads ``indices`` as if they were dense, and does not check that they are."""
     *others, indices = args
     return merge_first_dim(op, *others, Batched(indices.expand().contiguous()))
 
 
-@rewrite_for_each(aten.max_unpool2d, aten.max_unpool3d)
+@family.rewrite(aten.max_unpool2d, aten.max_unpool3d, with_op=True)
 def max_unpool(op: OpOverload, x: Tensor, indices: Tensor, *args: Any) -> Tensor:
     """The derivative puts the gradient in the memory format of ``indices``, which vmap refuses."""
     return op(x, _row_major(indices), *args) if _is_channels_last(indices) else NotImplemented
 
 
-@rewrite_for_each(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
+@family.rewrite(
+    aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward, with_op=True
+)
 def max_pool_backward(op: OpOverload, *args: Any) -> Tensor:
     """Its derivative is that of ``max_unpool``, and has the same fault."""
     *others, indices = args
-    if not (_is_channels_last(indices) and beyond_one_reverse_pass()):
+    if not (_is_channels_last(indices) and ask.beyond_one_reverse_pass()):
         return NotImplemented
     return op(*others, _row_major(indices))
 

@@ -5,36 +5,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules.authoring.patterns import composite, refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rule
+from batchrules.authoring import Batched, Family, ask, aten, rehearse
 
-composite(aten.linalg_pinv.rcond_tensor, aten.linalg_matrix_rank.default)
+family = Family("pseudoinverse")
+
+family.composite(aten.linalg_pinv.rcond_tensor, aten.linalg_matrix_rank.default)
 
 
-@rule(aten.linalg_pinv.atol_rtol_tensor)
+@family.rule(
+    aten.linalg_pinv.atol_rtol_tensor,
+    replaces="loses the batch of the tolerances for an empty input",
+)
 def pinv(x: Batched, *, atol: Batched | None, rtol: Batched | None, hermitian: bool) -> Any:
-    """The op ignores the tolerances of an empty input, and PyTorch's rule then loses the batch."""
+    """The op ignores the tolerances of an empty input."""
     if x.shape.numel():
         return NotImplemented
-    refuse(aten.linalg_pinv.atol_rtol_tensor, x, atol=atol, rtol=rtol, hermitian=hermitian)
+    rehearse(aten.linalg_pinv.atol_rtol_tensor, x, atol=atol, rtol=rtol, hermitian=hermitian)
     return Batched(torch.linalg.pinv(x.expand(), hermitian=hermitian))
 
 
-@rewrite(aten.linalg_matrix_rank.tol_tensor)
+@family.rewrite(aten.linalg_matrix_rank.tol_tensor)
 def matrix_rank_with_tol(x: Tensor, tol: Tensor, hermitian: bool) -> Any:
-    if not layers.under_vmap():
+    if not ask.under_vmap():
         return NotImplemented
     return torch.linalg.matrix_rank(x, atol=tol, rtol=tol.new_zeros(()), hermitian=hermitian)
 
 
-@rewrite(aten.linalg_matrix_rank.atol_rtol_tensor)
+@family.rewrite(aten.linalg_matrix_rank.atol_rtol_tensor)
 def matrix_rank(x: Tensor, *, atol: Tensor | None, rtol: Tensor | None, hermitian: bool) -> Any:
     """The op counts into a tensor that only its input can make batched."""
     tolerances = [tolerance for tolerance in (atol, rtol) if tolerance is not None]
-    if not (x.numel() and any(map(layers.batch_levels, tolerances))):
+    if not (x.numel() and any(map(ask.batch_levels, tolerances))):
         return NotImplemented
     if any(tolerance.is_complex() for tolerance in tolerances):
         raise RuntimeError("torch.linalg.matrix_rank: a tolerance of complex type is not supported")

@@ -5,42 +5,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite, decomposes, refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, refuse, rehearse
 
-composite(aten.column_stack)
-decomposes(aten._chunk_cat)
+family = Family("rearrange")
+
+family.composite(aten.column_stack)
+family.decomposes(aten._chunk_cat)
 
 
-@rule_for_each(aten.roll, when=lambda x, *_: x.dim() == 0)
+@family.rule(
+    aten.roll,
+    replaces="rolls 0-d slices along the batch",
+    with_op=True,
+    when=lambda x, *_: x.dim() == 0,
+)
 def roll_scalar(op: OpOverload, x: Batched, shifts: list[int], dims: list[int]) -> Batched:
-    """PyTorch's rule rolls a batch of 0-d slices along the batch."""
-    refuse(op, x, shifts, dims)
+    rehearse(op, x, shifts, dims)
     return Batched(x.value.clone())
 
 
-@rule_for_each(aten.tril, aten.triu)
+@family.rule(aten.tril, aten.triu, replaces="takes a batch of vectors for a matrix", with_op=True)
 def triangle(op: OpOverload, x: Batched, diagonal: int) -> Any:
-    """PyTorch's rule takes a batch of vectors for a matrix."""
     return refuse(op, x, diagonal) if x.ndim < 2 else Batched(op(x.move(), diagonal))
 
 
-@rewrite(aten.take_along_dim)
+@family.rewrite(aten.take_along_dim)
 def take_along_dim(x: Tensor, indices: Tensor, dim: int | None) -> Any:
     """Without a dim the op views its arguments as vectors, which an inner batch dim prevents."""
-    if dim is not None or indices.dtype != torch.int64 or not layers.under_vmap():
+    if dim is not None or indices.dtype != torch.int64 or not ask.under_vmap():
         return NotImplemented
     return x.flatten().gather(0, indices.flatten())
 
 
-@rewrite(aten.tensor_split.tensor_indices_or_sections)
+@family.rewrite(aten.tensor_split.tensor_indices_or_sections)
 def tensor_split(x: Tensor, indices: Tensor, dim: int) -> Any:
     """The op reads the memory of ``indices``, which a transform's wrapper does not have."""
-    if not layers.has_values(indices):
+    if not ask.has_values(indices):
         return NotImplemented
     if indices.dtype != torch.int64 or indices.dim() > 1 or indices.device.type != "cpu":
         raise RuntimeError(

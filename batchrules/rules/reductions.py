@@ -6,18 +6,15 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, refuse
+
+family = Family("reductions")
 
 # What renorm adds to a norm before it divides by it.
 _RENORM_EPSILON = 1e-7
 
 
-@rule(*lacking(aten.hash_tensor))
+@family.rule(aten.hash_tensor)
 def hash_tensor(x: Batched, dims: list[int], *, keepdim: bool, mode: int) -> Batched:
     hashes = aten.hash_tensor(
         x.move(ndim=1), _reduced(x, dims), keepdim=_keeps(x, keepdim), mode=mode
@@ -25,14 +22,14 @@ def hash_tensor(x: Batched, dims: list[int], *, keepdim: bool, mode: int) -> Bat
     return Batched(hashes)
 
 
-@rule_for_each(*lacking(aten.norm.ScalarOpt_dim_dtype, aten.linalg__powsum))
+@family.rule(aten.norm.ScalarOpt_dim_dtype, aten.linalg__powsum, with_op=True)
 def norm(
     op: OpOverload, x: Batched, p: Number, dims: list[int] | None, keepdim: bool, **dtype: Any
 ) -> Batched:
     return Batched(op(x.move(ndim=1), p, _reduced(x, dims), _keeps(x, keepdim), **dtype))
 
 
-@rule(*lacking(aten.norm.ScalarOpt_dtype))
+@family.rule(aten.norm.ScalarOpt_dtype)
 def whole_norm(x: Batched, p: Number, *, dtype: torch.dtype) -> Batched:
     return norm(aten.norm.ScalarOpt_dim_dtype, x, p, None, False, dtype=dtype)
 
@@ -46,7 +43,7 @@ def _keeps(x: Batched, keepdim: bool) -> bool:
     return keepdim and x.ndim > 0
 
 
-@rule_for_each(*lacking(aten.renorm, aten.renorm_))
+@family.rule(aten.renorm, aten.renorm_, with_op=True)
 def renorm(op: OpOverload, x: Batched, p: float, dim: int, limit: float) -> Batched:
     """Merging the batch into ``dim`` would copy it twice, so this scales it where it lies."""
     is_inexact = x.dtype.is_floating_point or x.dtype.is_complex
@@ -58,7 +55,7 @@ def renorm(op: OpOverload, x: Batched, p: float, dim: int, limit: float) -> Batc
     if op is aten.renorm.default:
         return Batched((batch * _shrinkage(batch, p, others, limit)).to(x.dtype))
     # The norm's derivative needs the values that are about to be overwritten.
-    before = batch.clone() if layers.records_grad(batch) else batch
+    before = batch.clone() if ask.records_grad(batch) else batch
     return Batched(batch.mul_(_shrinkage(before, p, others, limit)))
 
 

@@ -11,25 +11,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import decomposes
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite_for_each
+from batchrules.authoring import Family, OpOverload, ask, aten
 
-decomposes(aten.rrelu_with_noise_backward)
+family = Family("rrelu")
+
+family.decomposes(aten.rrelu_with_noise_backward)
 
 
-@rewrite_for_each(aten.rrelu, aten.rrelu_)
+@family.rewrite(aten.rrelu, aten.rrelu_, with_op=True)
 def rrelu(
     op: OpOverload, x: Tensor, lower: float, upper: float, training: bool, generator: Any
 ) -> Any:
-    if layers.under_vmap() and not (math.isfinite(upper - lower) and lower <= upper):
+    if ask.under_vmap() and not (math.isfinite(upper - lower) and lower <= upper):
         raise RuntimeError(f"rrelu needs finite bounds, the lower first, but got {lower}, {upper}")
     return rrelu_with_noise(op, x, None, lower, upper, training, generator)
 
 
-@rewrite_for_each(aten.rrelu_with_noise, aten.rrelu_with_noise_)
+@family.rewrite(aten.rrelu_with_noise, aten.rrelu_with_noise_, with_op=True)
 def rrelu_with_noise(
     op: OpOverload,
     x: Tensor,
@@ -39,7 +37,7 @@ def rrelu_with_noise(
     training: bool,
     generator: Any,
 ) -> Any:
-    if not layers.under_vmap():
+    if not ask.under_vmap():
         return NotImplemented
     in_place = op.overloadpacket in (aten.rrelu_, aten.rrelu_with_noise_)
     if not training:

@@ -10,14 +10,16 @@ from typing import Any
 
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules.authoring.patterns import per_sample
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rule
+from batchrules.authoring import Batched, Family, ask, aten, per_sample
+from batchrules.rules._standardize import standardize
+
+family = Family("saved_statistics")
 
 
-@rule(aten.native_layer_norm_backward)
+@family.rule(
+    aten.native_layer_norm_backward,
+    replaces="takes the saved statistics for constants in the derivative of the weight's gradient",
+)
 def layer_norm_backward(*args: Any) -> Any:
     _, x, _, _, _, weight, _, output_mask = args
     if not _is_differentiated(x, weight, output_mask):
@@ -25,7 +27,10 @@ def layer_norm_backward(*args: Any) -> Any:
     return per_sample(_layer_norm_backward, *args)
 
 
-@rule(aten.native_batch_norm_backward)
+@family.rule(
+    aten.native_batch_norm_backward,
+    replaces="takes the saved statistics for constants in the derivative of the weight's gradient",
+)
 def batch_norm_backward(*args: Any) -> Any:
     _, x, weight, *_, training, _, output_mask = args
     if not training or not _is_differentiated(x, weight, output_mask):
@@ -36,27 +41,20 @@ def batch_norm_backward(*args: Any) -> Any:
 def _is_differentiated(x: Batched, weight: Batched | None, output_mask: Sequence[bool]) -> bool:
     if weight is None or not output_mask[1]:
         return False
-    return layers.records_grad(x.value) or "Jvp" in layers.transforms()
+    return ask.records_grad(x.value) or "Jvp" in ask.transforms()
 
 
 def _layer_norm_backward(*args: Any) -> tuple[Tensor, ...]:
     grad, x, shape, _, rstd, weight, _, _ = args
-    terms = grad * _normalised(x, rstd, list(range(-len(shape), 0)))
+    terms = grad * standardize(x, list(range(-len(shape), 0)), rstd=rstd)
     return _with_weight_grad(aten.native_layer_norm_backward, args, terms.sum_to_size(weight.shape))
 
 
 def _batch_norm_backward(*args: Any) -> tuple[Tensor, ...]:
     grad, x, _, _, _, _, rstd, *_ = args
     dims = [0, *range(2, x.dim())]
-    terms = grad * _normalised(x, rstd.view(x.size(1), *[1] * (x.dim() - 2)), dims)
+    terms = grad * standardize(x, dims, rstd=rstd.view(x.size(1), *[1] * (x.dim() - 2)))
     return _with_weight_grad(aten.native_batch_norm_backward, args, terms.sum(dims))
-
-
-def _normalised(x: Tensor, rstd: Tensor, dims: list[int]) -> Tensor:
-    centred = x - x.mean(dims, keepdim=True)
-    variance = centred.square().mean(dims, keepdim=True)
-    # Not every backward op is told eps, but the saved value holds it.
-    return centred * (rstd.detach() ** -2 + (variance - variance.detach())).rsqrt()
 
 
 def _with_weight_grad(op: Any, args: Sequence[Any], weight_grad: Tensor) -> tuple[Tensor, ...]:

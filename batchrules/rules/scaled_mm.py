@@ -5,18 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import operands_of, per_sample
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.core.results import map_batched
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    aten,
+    map_batched,
+    operands_of,
+    per_sample,
+)
+
+family = Family("scaled_mm")
 
 # The values of ``torch.nn.functional.ScalingType`` for one scale a tensor, and one a row.
 _PLAIN_RECIPES = ([0], [1])
 
 
-@rule_for_each(*lacking(aten._scaled_mm))
+@family.rule(aten._scaled_mm, with_op=True)
 def scaled_mm(
     op: OpOverload,
     a: Batched,
@@ -35,7 +40,7 @@ def scaled_mm(
     return _scaled_product(op, a, rest, (b, scale_a, scale_b, bias, divisor))
 
 
-@rule_for_each(*lacking(aten._scaled_mm_v2))
+@family.rule(aten._scaled_mm_v2, with_op=True)
 def scaled_mm_v2(op: OpOverload, a: Batched, *rest: Any) -> Any:
     b, scales_a, recipe_a, _, scales_b, recipe_b, _, bias, _, contraction_dim, _ = rest
     if recipe_a not in _PLAIN_RECIPES or recipe_b not in _PLAIN_RECIPES or contraction_dim:
@@ -60,7 +65,7 @@ def _scaled_product(
     is_alone = all(operand.is_shared for operand in operands_of(rest))
     if is_alone and a.ndim == 2 and factors[1].shape.numel() == 1:
         rows = op(a.merge().contiguous(), *map_batched(lambda x: x.value, rest))
-        return split(rows, 0, a.batch_size)
+        return Batched.split(rows, 0, a.batch_size)
     # One slice shows the result's dtype, and whether the op takes these arguments.
     dtype = op(*map_batched(_first, (a, *rest))).dtype
     return per_sample(_dequantized_product, a, *factors, dtype)

@@ -10,28 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import values
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite, rule_for_each
-from batchrules.rules._orders import (
-    backward_is_differentiated,
-    plain_autograd_records,
-    tangent_is_differentiated,
-)
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, outside_transforms, peel
+
+family = Family("scan")
 
 
-@rule_for_each(*lacking(aten.cumsum_, aten.cumprod_))
+@family.rule(aten.cumsum_, aten.cumprod_, with_op=True)
 def scan_in_place(op: OpOverload, x: Batched, dim: int, *, dtype: torch.dtype | None) -> None:
     op(x.move(ndim=1), x.physical_dim(dim), dtype=dtype)
 
 
-@rewrite(aten.cumprod_backward)
+@family.rewrite(aten.cumprod_backward)
 def cumprod_backward(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Tensor:
     if x.numel() <= 1 or x.size(dim) == 1:
         return grad
-    is_second_order = backward_is_differentiated(x) or plain_autograd_records(x)
+    is_second_order = ask.backward_is_differentiated(x) or ask.plain_autograd_records(x)
     if _can_divide_by(x, is_second_order):
         return (grad * products.conj()).flip(dim).cumsum(dim).flip(dim) / x.conj()
     # The gradient is the product before each element, times sums[i] = grad[i] + x[i+1] sums[i+1].
@@ -43,7 +36,7 @@ def cumprod_backward(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Ten
     return _shift(products.conj(), dim, 1, fill=1) * sums
 
 
-@rewrite(aten.cumprod.default)
+@family.rewrite(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
     if not _has_fragile_tangent(x):
         return NotImplemented
@@ -53,7 +46,7 @@ def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
     return products
 
 
-@rewrite(aten.cumprod_.default)
+@family.rewrite(aten.cumprod_.default)
 def cumprod_in_place(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
     if dtype not in (None, x.dtype) or not _has_fragile_tangent(x):
         return NotImplemented
@@ -63,7 +56,7 @@ def cumprod_in_place(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tenso
 def _has_fragile_tangent(x: Tensor) -> bool:
     """Whether PyTorch's forward-mode formula would be differentiated where it is not accurate."""
     return (
-        tangent_is_differentiated(x)
+        ask.tangent_is_differentiated(x)
         and (x.is_floating_point() or x.is_complex())
         and not _can_divide_by(x, is_second_order=True)
     )
@@ -72,7 +65,11 @@ def _has_fragile_tangent(x: Tensor) -> bool:
 def _can_divide_by(x: Tensor, is_second_order: bool) -> bool:
     """Differentiating the quotient cancels terms of size 1 / x; allow a third of the digits."""
     too_small = torch.finfo(x.dtype).eps ** (1 / 3) if is_second_order else 0
-    return values.all_exceed(x, too_small)
+    if "Functionalize" in ask.transforms() or not ask.has_values(x):
+        return False
+    *_, slices = peel(x)
+    with outside_transforms():
+        return not (slices.detach().abs() <= too_small).any()
 
 
 def _doubling_steps(length: int) -> list[int]:

@@ -6,28 +6,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import dispatcher, layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite, per_sample, refuse
-from batchrules.core.batched import Batched, split
-from batchrules.core.empty_batch import on_stand_in
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite, rule_for_each
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    decompose,
+    on_stand_in,
+    per_sample,
+    refuse,
+)
 
-composite(aten.fft_ihfft2, aten.fft_ihfftn, aten.stft.center)
+family = Family("spectral")
+
+family.composite(aten.fft_ihfft2, aten.fft_ihfftn, aten.stft.center)
 
 
-@rewrite(aten.stft.default)
+@family.rewrite(aten.stft.default)
 def uncentered_stft(
     x: Tensor, n_fft: int, hop: int | None, width: int | None, window: Tensor | None, *args: Any
 ) -> Tensor:
     """What ``torch.stft`` calls, having done the centering itself."""
-    if not layers.under_vmap():
+    if not ask.under_vmap():
         return NotImplemented
     return aten.stft.center(x, n_fft, hop, width, window, False, "constant", *args)
 
 
-@rewrite(aten.stft.center)
+@family.rewrite(aten.stft.center)
 def stft(
     x: Tensor,
     n_fft: int,
@@ -39,7 +45,7 @@ def stft(
     *args: Any,
 ) -> Tensor:
     """Steer clear of two steps in PyTorch's definition, which ``grad`` would get to first."""
-    if not layers.under_vmap():
+    if not ask.under_vmap():
         return NotImplemented
     aligns_to_window = args[-1]
     if window is not None and window.shape == (width,) and 0 < window.size(0) < n_fft:
@@ -55,7 +61,7 @@ def stft(
     return aten.stft.center(x, n_fft, hop, width, window, center, pad_mode, *args)
 
 
-@rule_for_each(*lacking(aten.istft), takes_empty_batch=True)
+@family.rule(aten.istft, with_op=True, takes_empty_batch=True)
 def istft(
     op: OpOverload,
     x: Batched,
@@ -70,9 +76,9 @@ def istft(
             window = Batched(window.value.new_ones(window.shape), None)
         return on_stand_in(istft)(op, Batched(x.expand()), n_fft, hop, width, window, *args)
     if window is not None and not window.is_shared:
-        return per_sample(dispatcher.decompose, op, x, n_fft, hop, width, window, *args)
+        return per_sample(decompose, op, x, n_fft, hop, width, window, *args)
     if x.ndim not in (2, 3):
         return refuse(op, x, n_fft, hop, width, window, *args)
     shared = None if window is None else window.value
     signals = op(x.move(ndim=3).flatten(0, 1), n_fft, hop, width, shared, *args)
-    return Batched(signals) if x.ndim == 2 else split(signals, 0, x.batch_size)
+    return Batched(signals) if x.ndim == 2 else Batched.split(signals, 0, x.batch_size)

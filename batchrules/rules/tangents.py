@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite_for_each
+from batchrules.authoring import Family, OpOverload, ask, aten
+
+family = Family("tangents")
 
 
-@rewrite_for_each(aten.clone, when=lambda *_, **__: layers.transforms()[-1] == "Jvp")
+@family.rewrite(aten.clone, with_op=True, when=lambda *_, **__: ask.transforms()[-1] == "Jvp")
 def clone(op: OpOverload, x: Tensor, *, memory_format: torch.memory_format | None) -> Any:
     """A clone is there to be written to. That updates its tangent in place, differently in each
     slice, so each slice needs a tangent of its own."""
     value, tangent = forward_ad.unpack_dual(x)
-    if tangent is None or layers.batch_levels(value) <= layers.batch_levels(tangent):
+    if tangent is None or ask.batch_levels(value) <= ask.batch_levels(tangent):
         return NotImplemented
     copy = value.clone(memory_format=memory_format or torch.preserve_format)
     # A dual is a view, and the backward of a write to a view fails on a shared cotangent.

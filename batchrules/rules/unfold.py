@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule
+from batchrules.authoring import Batched, Family, aten
+
+family = Family("unfold")
 
 # The CPU kernel gathers element by element. Adding up a few layers of the windows is faster.
 # A layer is one element of each window, or one step of it where steps are long.
@@ -12,7 +12,7 @@ _MOST_LAYERS = 8
 _LONG_STEP = 16
 
 
-@rule(*lacking(aten.unfold_backward))
+@family.rule(aten.unfold_backward)
 def unfold_backward(grad: Batched, shape: list[int], dim: int, size: int, step: int) -> Batched:
     windows = grad.move()
     if not shape:

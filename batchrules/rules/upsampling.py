@@ -2,20 +2,18 @@
 
 from typing import Any
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import merge_first_dim, merges_into_first_dim
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, aten, merge_first_dim
 
-merges_into_first_dim(
+family = Family("upsampling")
+
+family.merges_into_first_dim(
     aten._upsample_nearest_exact1d,
     aten._upsample_nearest_exact2d,
     aten._upsample_nearest_exact3d,
     aten._upsample_lanczos2d_aa,
 )
 
-_BACKWARDS = lacking(
+_BACKWARDS = (
     aten._upsample_nearest_exact1d_backward,
     aten._upsample_nearest_exact2d_backward,
     aten._upsample_nearest_exact3d_backward,
@@ -23,7 +21,7 @@ _BACKWARDS = lacking(
 )
 
 
-@rule_for_each(*_BACKWARDS)
+@family.rule(*_BACKWARDS, with_op=True)
 def upsample_backward(
     op: OpOverload, grad: Batched, output_size: list[int], input_shape: list[int], *args: Any
 ) -> Batched:

@@ -7,25 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring.patterns import composite, per_sample_rule
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
-from batchrules.rules._orders import beyond_one_reverse_pass
+from batchrules.authoring import Family, ask, aten
 
-composite(aten._weight_norm, aten.norm_except_dim, aten._weight_norm_differentiable_backward)
+family = Family("weight_norm")
+
+family.composite(aten._weight_norm, aten.norm_except_dim, aten._weight_norm_differentiable_backward)
 
 
-@rewrite(aten._weight_norm)
+@family.rewrite(aten._weight_norm)
 def differentiable_weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
     """The fused kernel, which serves the first and last dim, has no forward-mode derivative. Its
     second derivative is wrong: that takes the norms for constants."""
     is_fused = v.dim() > 0 and dim in (0, v.dim() - 1) and v.is_floating_point()
-    if not (is_fused and beyond_one_reverse_pass()):
+    if not (is_fused and ask.beyond_one_reverse_pass()):
         return NotImplemented
     return fused(v, g, dim)[0]
 
 
-@per_sample_rule(aten._weight_norm_interface)
+@family.per_sample_rule(aten._weight_norm_interface)
 def fused(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Like the kernel, this keeps the norms in float32 at least."""
     wide, shape = v.to(torch.promote_types(v.dtype, torch.float32)), _one_per_index(v, dim)
@@ -34,7 +33,7 @@ def fused(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return (v * (g.reshape(shape) / norms)).to(v.dtype), norms.reshape(g.shape)
 
 
-@per_sample_rule(aten._weight_norm_interface_backward)
+@family.per_sample_rule(aten._weight_norm_interface_backward)
 def fused_backward(
     grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:

@@ -147,13 +147,8 @@ def test_a_failure_halfway_leaves_nothing_installed(monkeypatch):
 
 
 def test_an_op_that_this_torch_lacks_is_skipped():
-    source = (
-        "from batchrules import rule\n"
-        "from batchrules.core.ops import aten\n"
-        "rule(aten.op_of_the_future.Tensor)(lambda x: x)"
-    )
     before = registry.entries()
-    exec(source, {"__name__": "batchrules.rules.future"})
+    batchrules.rule(batchrules.authoring.aten.op_of_the_future.Tensor)(lambda x: x)
     assert registry.entries() == before
 
 

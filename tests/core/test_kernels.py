@@ -6,7 +6,6 @@ from torch.func import functionalize, grad, jvp, vmap
 
 import batchrules
 from batchrules import Batched
-from batchrules.core import registry
 from batchrules.testing import check_rule
 from tests.helpers import rand, registered
 
@@ -188,7 +187,7 @@ def test_a_rewrite_runs_under_transforms_only_and_may_call_its_own_op():
         torch.testing.assert_close(vmap(grad(torch.tan))(x), 2 + 2 * expected**2)
 
 
-@pytest.mark.parametrize("register", [registry.rule_for_each, registry.rewrite_for_each])
+@pytest.mark.parametrize("register", [batchrules.rule, batchrules.rewrite])
 def test_a_call_that_fails_the_quick_test_goes_straight_to_pytorch(register):
     seen = []
 
@@ -196,6 +195,8 @@ def test_a_call_that_fails_the_quick_test_goes_straight_to_pytorch(register):
         seen.append(tuple(x.shape))
         return NotImplemented
 
-    with registered(register(torch.ops.aten.sin.default, when=lambda x: x.dim() == 1), spy):
+    with registered(
+        register(torch.ops.aten.sin.default, with_op=True, when=lambda x: x.dim() == 1), spy
+    ):
         batchrules.check(lambda x: x.sin() + x[0].sin(), rand(3, 2, 4))
     assert seen == [(4,)]

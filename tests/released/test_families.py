@@ -8,7 +8,8 @@ and families come on top of them.
 from pathlib import Path
 
 import pytest
-import torch.distributed._functional_collectives  # noqa: F401  It defines an op that has a rule.
+import torch.distributed._functional_collectives  # These two define ops that have rules.
+import torch.nn.modules.linear_cross_entropy  # noqa: F401
 
 import batchrules
 from batchrules._torch.support import RELEASE
@@ -34,6 +35,7 @@ NAMES = sorted({family for families in RELEASED.values() for family in families}
 
 @pytest.fixture
 def served():
+    registry.load_families()
     now = slots(dispatch.active_entries())
     # A later torch may have rules of its own, to which ours yield.
     return {slot: now.get(slot, []) for slot in RELEASED if slot in now or RELEASE <= (2, 14)}
@@ -54,6 +56,7 @@ def test_families_serve_their_ops_in_the_released_order(served):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_excluding_a_family_takes_its_entries_and_no_others(name):
+    registry.load_families()
     before = set(dispatch.active_entries())
     with batchrules.installed(exclude=[name]):
         lost = before - set(dispatch.active_entries())

@@ -1,7 +1,7 @@
 """One call or more for each op that the library serves, at any size.
 
 The suite checks every rule on these, and fails for a rule that none of them reaches. The
-benchmark times every rule on them. There is one module per family.
+benchmark times every rule on them. The folders are those of ``batchrules.rules``.
 """
 
 import contextlib
@@ -74,8 +74,8 @@ def example(*ops: OpLike, context: Any = None) -> Callable[[Any], Any]:
 
 @functools.cache
 def all_examples() -> list[Example]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
     return _examples
 
 

@@ -8,13 +8,9 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.utils._pytree import tree_map
 
-from batchrules.rules.collectives.names import serve_wrap_once_defined
 from tools.rule_examples import Call, example, rand
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-# Now, so that no rule is added while a test watches the rules.
-serve_wrap_once_defined()
 
 
 @contextlib.contextmanager

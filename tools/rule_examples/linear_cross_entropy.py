@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
+import torch.nn.modules.linear_cross_entropy  # Defines the ops.
 
-import batchrules.rules.linear_cross_entropy  # noqa: F401  Makes PyTorch define the ops.
 from tools.rule_examples import Call, example, rand
 
 

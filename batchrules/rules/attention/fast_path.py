@@ -11,19 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
+from batchrules.authoring import Family, ask, aten
+
+family = Family("attention")
 
 KEY_PADDING = 1  # The ``mask_type`` of a mask of shape (N, S).
 
 
 def needs_ordinary_ops() -> bool:
     """The fused ops and nested tensors neither batch nor carry a tangent."""
-    return not {"Vmap", "Jvp"}.isdisjoint(layers.transforms())
+    return not {"Vmap", "Jvp"}.isdisjoint(ask.transforms())
 
 
-@rewrite(aten._native_multi_head_attention)
+@family.rewrite(aten._native_multi_head_attention)
 def multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -43,9 +43,7 @@ def multi_head_attention(
         return NotImplemented
     if query.dim() != 3 or not query.shape == key.shape == value.shape:
         raise RuntimeError("expected a 3-D query, key and value of one shape")
-    is_fused = not layers.records_grad(
-        query, key, value, qkv_weight, qkv_bias, out_weight, out_bias
-    )
+    is_fused = not ask.records_grad(query, key, value, qkv_weight, qkv_bias, out_weight, out_bias)
     q, k, v = _project((query, key, value), qkv_weight, qkv_bias, heads)
     bias = _bias(mask, mask_type, q.dtype, is_fused)
     if not need_weights:
@@ -58,7 +56,7 @@ def multi_head_attention(
     return out, weights.mean(1) if average_weights else weights
 
 
-@rewrite(aten._transformer_encoder_layer_fwd)
+@family.rewrite(aten._transformer_encoder_layer_fwd)
 def encoder_layer(
     src: Tensor,
     embed_dim: int,
@@ -85,7 +83,7 @@ def encoder_layer(
         return NotImplemented
     norms = (norm_weight_1, norm_bias_1), (norm_weight_2, norm_bias_2)
     linears = qkv_weight, qkv_bias, out_weight, out_bias, weight_1, bias_1, weight_2, bias_2
-    is_fused = not layers.records_grad(src, *linears, *norms[0], *norms[1])
+    is_fused = not ask.records_grad(src, *linears, *norms[0], *norms[1])
 
     def attention(x: Tensor) -> Tensor:
         q, k, v = _project((x, x, x), qkv_weight, qkv_bias, heads)

@@ -10,13 +10,17 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.core.results import map_instances
-from batchrules.core.signature import signature
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    map_tensors,
+    named_arguments,
+)
+
+family = Family("attention")
 
 # The first of the two dims of (batch, N, heads, ...) that become one.
 _BATCH_INTO_N, _N_INTO_HEADS = 0, 1
@@ -27,23 +31,24 @@ _MASKS = {"attn_mask", "attn_bias"}
 _BIAS_ALIGNMENT = 8
 
 
-@rule_for_each(
-    *lacking(
-        aten._scaled_dot_product_flash_attention_for_cpu,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward,
-        aten._scaled_dot_product_flash_attention_backward,
-        aten._scaled_dot_product_efficient_attention_backward,
-        aten._scaled_dot_product_cudnn_attention_backward,
-    ),
+@family.rule(
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    aten._scaled_dot_product_flash_attention_backward,
+    aten._scaled_dot_product_efficient_attention_backward,
+    aten._scaled_dot_product_cudnn_attention_backward,
+    with_op=True,
+)
+@family.rule(
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_efficient_attention,
     aten._scaled_dot_product_cudnn_attention,
+    with_op=True,
+    replaces="fails for an empty batch and for a bias that is shared or batched alone, and drops "
+    "the log-sum-exp that a backward pass outside the vmap needs",
 )
 def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Replaces PyTorch's rules for the CUDA forward kernels. Those fail for an empty batch and for
-    a bias that is shared or batched alone, and drop the log-sum-exp that a backward pass outside
-    the vmap needs."""
-    named = {**dict(zip(signature(op).names.values(), args, strict=False)), **kwargs}
+    named = named_arguments(op, *args, **kwargs)
     if not _can_fold(named):
         return NotImplemented
     query, key, value = named["query"], named["key"], named["value"]
@@ -65,9 +70,7 @@ def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         else:
             named[name] = operand.value
     if "compute_log_sumexp" in named:
-        named["compute_log_sumexp"] |= layers.records_grad(
-            query.value, key.value, value.value, mask
-        )
+        named["compute_log_sumexp"] |= ask.records_grad(query.value, key.value, value.value, mask)
 
     def unfold(result: Tensor) -> Batched:
         if result.dim() < 3:  # The random state, or an empty placeholder.
@@ -76,7 +79,7 @@ def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return Batched(result.unflatten(dim, (outer, result.size(dim) // outer)))
 
     results = op(**named)
-    first, *rest = map_instances(Tensor, unfold, results)
+    first, *rest = map_tensors(unfold, results)
     is_forward = "out" not in named
     if is_forward and (_has_heads_inside(results[0]) or _has_heads_inside(query.move())):
         # Folding may have lost the layout in which callers join the heads with a view.
@@ -98,7 +101,7 @@ def _can_fold(named: dict[str, Any]) -> bool:
 def _compact(mask: Batched) -> Tensor:
     """The mask as (batch, N, heads, L, S), with size 1 wherever it is broadcast."""
     full = mask.move(ndim=4)
-    if layers.records_grad(full):  # Each of the repeated elements has a gradient of its own.
+    if ask.records_grad(full):  # Each of the repeated elements has a gradient of its own.
         return full
     return full[tuple(slice(1) if stride == 0 else slice(None) for stride in full.stride())]
 

@@ -14,20 +14,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from batchrules._torch import layers, subclasses
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
-from batchrules.core.results import map_instances
+from batchrules.authoring import Family, ask, aten, map_tensors
 from batchrules.rules.attention.fast_path import KEY_PADDING, needs_ordinary_ops
 
+family = Family("attention")
 
-@rewrite(aten._nested_tensor_from_mask_left_aligned)
+
+@family.rewrite(aten._nested_tensor_from_mask_left_aligned)
 def can_pack(src: Tensor, is_token: Tensor) -> Any:
     """The slices need not agree, since ``_Padded`` also serves those that would not be packed."""
     return True if needs_ordinary_ops() else NotImplemented
 
 
-@rewrite(aten._nested_tensor_from_mask)
+@family.rewrite(aten._nested_tensor_from_mask)
 def pack(src: Tensor, is_token: Tensor, mask_check: bool) -> Any:
     if not needs_ordinary_ops() or mask_check:
         return NotImplemented
@@ -51,12 +50,16 @@ class _Padded(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         padding = next(x.padding for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
-        with subclasses.as_plain_tensors():
+
+        def call() -> Any:
             if func is Tensor.to_padded_tensor:
                 return _unpack(args[0], padding)
-            if func is F.multi_head_attention_forward:
-                func = functools.partial(_self_attention, padding)
-            return map_instances(Tensor, lambda x: cls.of(x, padding), func(*args, **kwargs))
+            is_attention = func is F.multi_head_attention_forward
+            function = functools.partial(_self_attention, padding) if is_attention else func
+            return map_tensors(lambda x: cls.of(x, padding), function(*args, **kwargs))
+
+        # Within the base class's handler, instances count as plain tensors.
+        return Tensor.__torch_function__(call, ())
 
 
 def _self_attention(padding: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -75,7 +78,7 @@ def _self_attention(padding: Tensor, *args: Any, **options: Any) -> tuple[Tensor
 
 def _unpack(out: Tensor, padding: Tensor) -> Tensor:
     """The encoder does not pack where a gradient is recorded, nor where a token follows padding."""
-    if layers.records_grad(out):
+    if ask.records_grad(out):
         return out.as_subclass(Tensor)
     has_gap = (padding[:, :-1] & ~padding[:, 1:]).any((0, 1), keepdim=True)
     return out.masked_fill((padding & ~has_gap).unsqueeze(-1), 0)

@@ -4,43 +4,37 @@ from typing import Any
 
 import torch
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import operands_of
-from batchrules.core.batched import Batched
-from batchrules.core.ops import lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.core.results import map_batched
-from batchrules.rules.collectives.names import functional, serve_wrap_once_defined
+from batchrules.authoring import Batched, Family, OpOverload, map_batched, operands_of
+from batchrules.rules.collectives.names import functional
+
+family = Family("collectives")
 
 Operands = Batched | list[Batched]
 
 
-def _unserved(*names: str) -> list[OpOverload]:
-    return lacking(*functional(*names))
-
-
-@rule_for_each(*_unserved("all_reduce", "all_reduce_coalesced", "broadcast"))
+@family.rule(*functional("all_reduce", "all_reduce_coalesced", "broadcast"), with_op=True)
 def by_element(op: OpOverload, operands: Operands, *options: Any) -> Operands:
     return _send(op, operands, options, batch_dim=0)
 
 
-@rule_for_each(
-    *_unserved("all_gather_into_tensor", "all_gather_into_tensor_coalesced", "all_to_all_single"),
-    *_unserved("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"),
+@family.rule(
+    *functional("all_gather_into_tensor", "all_gather_into_tensor_coalesced", "all_to_all_single"),
+    *functional("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"),
+    with_op=True,
 )
 def by_row(op: OpOverload, operands: Operands, *options: Any) -> Operands:
     """These cut or join along dim 0, so the batch travels inside each row."""
     return _send(op, operands, options, batch_dim=1)
 
 
-@rule_for_each(*_unserved("all_reduce_", "all_reduce_coalesced_", "broadcast_"))
+@family.rule(*functional("all_reduce_", "all_reduce_coalesced_", "broadcast_"), with_op=True)
 def in_place(op: OpOverload, operands: Operands, *options: Any) -> None:
     wait = torch.ops._c10d_functional.wait_tensor
     results = op(map_batched(lambda x: x.contiguous().value, operands), *options)
     _write_back(operands, list(map(wait, results if isinstance(results, list) else [results])))
 
 
-@rule_for_each(*lacking("c10d::allreduce_", "c10d::broadcast_"))
+@family.rule("c10d::allreduce_", "c10d::broadcast_", with_op=True)
 def in_place_with_handle(op: OpOverload, operands: list[Batched], *options: Any) -> Any:
     """``torch.distributed.all_reduce`` and ``broadcast``."""
     dense = [x.contiguous().value for x in operands]
@@ -51,7 +45,7 @@ def in_place_with_handle(op: OpOverload, operands: list[Batched], *options: Any)
     return operands, work
 
 
-@rule_for_each(*_unserved("wait_tensor"), takes_empty_batch=True)
+@family.rule(*functional("wait_tensor"), with_op=True, takes_empty_batch=True)
 def wait_for_all_slices(op: OpOverload, x: Batched) -> Batched:
     return Batched(op(x.value), x.dim)
 
@@ -60,7 +54,6 @@ def _send(op: OpOverload, operands: Operands, options: tuple[Any, ...], batch_di
     def dense(x: Batched) -> Any:
         return (x.value if x.is_shared else x.move(batch_dim, ndim=batch_dim)).contiguous()
 
-    serve_wrap_once_defined(operands_of(operands)[0].value)
     results = op(map_batched(dense, operands), *options)
     if isinstance(operands, Batched):
         return Batched(results, batch_dim)

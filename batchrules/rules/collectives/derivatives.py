@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import autograd_graph, layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.registry import rewrite_for_each
-from batchrules.rules.collectives.names import functional, serve_wrap_once_defined
+from batchrules.authoring import Family, OpOverload, ask, forward_mode_enabled
+from batchrules.rules.collectives.names import functional
+
+family = Family("collectives")
 
 _OPS: Any = torch.ops._c10d_functional
 
@@ -69,32 +69,34 @@ class _Communicate(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
         ctx.collective.require_linear()
-        with autograd_graph.forward_mode_enabled():
+        with forward_mode_enabled():
             return ctx.collective(tangents[1:])
 
 
-@rewrite_for_each(
+@family.rewrite(
     *functional("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"),
     *functional("all_reduce_coalesced", "all_gather_into_tensor_coalesced"),
     *functional("reduce_scatter_tensor_coalesced", "all_to_all_single"),
+    with_op=True,
 )
 def differentiable(op: OpOverload, operands: Tensor | list[Tensor], *options: Any) -> Any:
-    if not _is_differentiating():
+    if not ask.derivative_order():
         return NotImplemented
     tensors = operands if isinstance(operands, list) else [operands]
-    serve_wrap_once_defined(tensors[0])
     results = _Communicate.apply(_Collective(op, options, tensors is operands), *tensors)
     return list(results) if tensors is operands else results[0]
 
 
-@rewrite_for_each(*functional("wait_tensor"))
+@family.rewrite(*functional("wait_tensor"), with_op=True)
 def wait_unseen(op: OpOverload, x: Tensor) -> Tensor:
     """Waiting is the identity."""
-    if not _is_differentiating():
+    if not ask.derivative_order():
         return NotImplemented
     op(x.detach())
     return x
 
 
-def _is_differentiating() -> bool:
-    return not {"Grad", "Jvp"}.isdisjoint(layers.transforms())
+@family.rewrite("_c10d_functional::_wrap_tensor_autograd")
+def wait_at_once(x: Tensor) -> Tensor:
+    """The op makes a result wait on first use, by a subclass that a transform would hide."""
+    return _OPS.wait_tensor(x)

@@ -4,7 +4,3 @@ Each op has a formula in ordinary ops. It stands in for the op where the active 
 more than one reverse pass. Where the op ran fused and a transform later differentiates its
 backward, the formula's gradient stands in for the backward kernel.
 """
-
-from batchrules.rules.derivatives import attention, distance, grid_sample, normalization
-
-__all__ = ["attention", "distance", "grid_sample", "normalization"]

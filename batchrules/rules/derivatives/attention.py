@@ -7,26 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch.backwards import gradients
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
+from batchrules.authoring import Family, ask, aten, gradients
 from batchrules.rules._attention import unfused_attention
-from batchrules.rules._orders import beyond_one_reverse_pass
-from batchrules.rules.derivatives.backward import backward_formula
+
+family = Family("derivatives")
 
 _HEADS = 1
 
 
-@rewrite(aten.scaled_dot_product_attention)
+@family.rewrite(aten.scaled_dot_product_attention)
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if not (beyond_one_reverse_pass() and _is_well_formed(query, key, value, mask)):
+    if not (ask.beyond_one_reverse_pass() and _is_well_formed(query, key, value, mask)):
         return NotImplemented
     return unfused_attention(query, key, value, mask, *args, **kwargs)
 
 
-@backward_formula(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+@family.backward_formula(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def attention_backward(
     grad: Tensor,
     query: Tensor,

@@ -7,15 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.backwards import gradients
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite_for_each
-from batchrules.rules._orders import beyond_one_reverse_pass
-from batchrules.rules.derivatives.backward import backward_formula
-from batchrules.rules.derivatives.refusal import leave_to_kernel
+from batchrules.authoring import Family, OpOverload, ask, aten, gradients, refuse
 from batchrules.rules.distance import takes_matmul_path
+
+family = Family("derivatives")
 
 _ROWS, _COLUMNS = -2, -1
 _COMPUTE_MODES = (None, 0, 1, 2)
@@ -24,35 +19,35 @@ _KERNEL_DTYPES = (torch.float32, torch.float64)
 _BLOCK_SIZE = 2**20
 
 
-@rewrite_for_each(aten.cdist, aten._cdist_forward)
+@family.rewrite(aten.cdist, aten._cdist_forward, with_op=True)
 def cdist(op: OpOverload, x1: Tensor, x2: Tensor, p: float, mode: int | None) -> Tensor:
-    if not beyond_one_reverse_pass():
+    if not ask.beyond_one_reverse_pass():
         return NotImplemented
     if _are_comparable(x1, x2) and p >= 0 and mode in _COMPUTE_MODES:
         if takes_matmul_path(x1, x2, p, mode):
             return _by_matmul(x1, x2)
         if x1.dtype in _KERNEL_DTYPES:
             return _in_blocks(x1, x2, p)
-    return leave_to_kernel(op, x1, x2, p, mode)
+    return refuse(op, x1, x2, p, mode)
 
 
-@rewrite_for_each(aten.pdist, aten._pdist_forward)
+@family.rewrite(aten.pdist, aten._pdist_forward, with_op=True)
 def pdist(op: OpOverload, x: Tensor, p: float) -> Tensor:
-    if not beyond_one_reverse_pass():
+    if not ask.beyond_one_reverse_pass():
         return NotImplemented
     if x.dim() == 2 and x.dtype in _KERNEL_DTYPES and p >= 0:
         return _within(x, p)
-    return leave_to_kernel(op, x, p)
+    return refuse(op, x, p)
 
 
-@backward_formula(aten._cdist_backward)
+@family.backward_formula(aten._cdist_backward)
 def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, dist: Tensor) -> Tensor | None:
     if grad.numel() and x1.numel():  # Otherwise the kernel does not broadcast its result.
         x1 = x1.expand(*grad.shape[:-1], -1)
     return gradients(_in_blocks, (x1, x2, p), grad, (True, False, False))[0]
 
 
-@backward_formula(aten._pdist_backward)
+@family.backward_formula(aten._pdist_backward)
 def pdist_backward(grad: Tensor, x: Tensor, p: float, dist: Tensor) -> Tensor | None:
     return gradients(_within, (x, p), grad, (True, False))[0]
 
@@ -72,7 +67,7 @@ def _within(x: Tensor, p: float) -> Tensor:
 
 def _in_blocks(x1: Tensor, x2: Tensor, p: float) -> Tensor:
     leading = torch.broadcast_tensors(x1[..., :0, :], x2[..., :0, :])[0].shape[:_ROWS]
-    batch = (*layers.vmap_sizes(), *leading)
+    batch = (*(vmap.batch_size for vmap in ask.vmaps()), *leading)
     pairs_per_block = _BLOCK_SIZE // max(math.prod(batch) * x1.size(-1), 1)
 
     def block(rows: Tensor, columns: Tensor) -> Tensor:

@@ -8,17 +8,7 @@ import torch
 from torch import Tensor
 
 from batchrules import native
-from batchrules._torch import layers
-from batchrules._torch.backwards import gradients
-from batchrules._torch.dispatcher import OpOverload
-from batchrules._torch.tangents import with_tangent
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rewrite_for_each
-from batchrules.rules._orders import (
-    backward_is_differentiated,
-    beyond_one_reverse_pass,
-    derivative_order,
-)
+from batchrules.authoring import Family, OpOverload, ask, aten, gradients, refuse, with_tangent
 from batchrules.rules.derivatives.interpolation import (
     BICUBIC,
     BILINEAR,
@@ -28,7 +18,8 @@ from batchrules.rules.derivatives.interpolation import (
     ZEROS,
     interpolate,
 )
-from batchrules.rules.derivatives.refusal import leave_to_kernel
+
+family = Family("derivatives")
 
 Options = tuple[int, int, bool]
 
@@ -44,16 +35,16 @@ _RANKS = {
 }
 
 
-@rewrite_for_each(*_RANKS)
+@family.rewrite(*_RANKS, with_op=True)
 def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Tensor:
     options = given or _CUDNN_OPTIONS
-    if not beyond_one_reverse_pass():
+    if not ask.beyond_one_reverse_pass():
         return NotImplemented
     if not _is_well_formed(op, image, grid, *options[:2]):
-        return leave_to_kernel(op, image, grid, *given)
-    if derivative_order() > 1:
+        return refuse(op, image, grid, *given)
+    if ask.derivative_order() > 1:
         return interpolate(image, grid, *options)
-    if layers.transforms()[-1] != "Jvp":  # The call comes back here when it reaches the jvp.
+    if ask.transforms()[-1] != "Jvp":  # The call comes back here when it reaches the jvp.
         return NotImplemented
 
     def sample(image: Tensor, grid: Tensor) -> Tensor:
@@ -70,39 +61,37 @@ def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Ten
         moved = _grid_tangent(image, grid, grid_step, options)
         if total is None:
             return moved
-        has_room = layers.batch_levels(total) <= layers.batch_levels(moved)
+        has_room = ask.batch_levels(total) <= ask.batch_levels(moved)
         return moved.add_(total) if has_room else moved + total
 
     return with_tangent(sample, tangent, image, grid)
 
 
-@rewrite(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+@family.rewrite(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def grid_sample_backward(
     grad: Tensor, image: Tensor, grid: Tensor, *rest: Any
 ) -> tuple[Tensor | None, ...]:
     """PyTorch's own derivative of the kernel serves plain autograd, but has no forward mode and
     fails under nested vmap."""
     *options, wanted = rest
-    if not backward_is_differentiated(image):
+    if not ask.backward_is_differentiated(image):
         return NotImplemented
     return gradients(lambda x, g: interpolate(x, g, *options), (image, grid), grad, wanted)
 
 
-@rewrite(aten._grid_sampler_2d_cpu_fallback_backward)
+@family.rewrite(aten._grid_sampler_2d_cpu_fallback_backward)
 def fallback_backward(grad: Tensor, image: Tensor, grid: Tensor, *options: Any) -> Any:
     return grid_sample_backward(grad, image, grid, *options, [True, True])
 
 
-@rewrite(aten.cudnn_grid_sampler_backward)
+@family.rewrite(aten.cudnn_grid_sampler_backward)
 def cudnn_backward(image: Tensor, grid: Tensor, grad: Tensor) -> Any:
     return grid_sample_backward(grad, image, grid, *_CUDNN_OPTIONS, [True, True])
 
 
 def _grid_tangent(image: Tensor, grid: Tensor, step: Tensor, options: Options) -> Tensor:
     # Under jacfwd, many steps share one set of slopes.
-    shares_slopes = (
-        layers.batch_levels(step) - layers.batch_levels(image) - layers.batch_levels(grid)
-    )
+    shares_slopes = ask.batch_levels(step) - ask.batch_levels(image) - ask.batch_levels(grid)
     if not shares_slopes and _suits_kernel(image, grid, options):
         return native.sampling.grid_tangent(image, grid, step, *options[1:])
     first, *others = zip(_slopes(image, grid, options), step.unsqueeze(1).unbind(-1), strict=True)

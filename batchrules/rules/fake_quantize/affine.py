@@ -8,26 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite, pointwise, refuse
-from batchrules.core.batched import Batched, split
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.core.results import map_instances
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, map_tensors, refuse
 
-pointwise(aten.fake_quantize_per_tensor_affine_cachemask)
-composite(aten.fake_quantize_per_tensor_affine, aten.fake_quantize_per_channel_affine)
-composite(aten.fake_quantize_per_tensor_affine_cachemask_backward)
-composite(aten.fake_quantize_per_channel_affine_cachemask_backward)
+family = Family("fake_quantize")
 
-_PER_CHANNEL = lacking(
+family.pointwise(aten.fake_quantize_per_tensor_affine_cachemask)
+family.composite(aten.fake_quantize_per_tensor_affine, aten.fake_quantize_per_channel_affine)
+family.composite(aten.fake_quantize_per_tensor_affine_cachemask_backward)
+family.composite(aten.fake_quantize_per_channel_affine_cachemask_backward)
+
+_PER_CHANNEL = (
     aten.fake_quantize_per_channel_affine_cachemask,
     aten._fake_quantize_learnable_per_channel_affine,
 )
 
 
-@rule_for_each(*_PER_CHANNEL)
+@family.rule(*_PER_CHANNEL, with_op=True)
 def per_channel(
     op: OpOverload, x: Batched, scale: Batched, zero_point: Batched, axis: int, *args: Any
 ) -> Any:
@@ -35,12 +31,12 @@ def per_channel(
         return refuse(op, x, scale, zero_point, axis, *args)
     if scale.is_shared and zero_point.is_shared:
         results = op(x.move(), scale.value, zero_point.value, x.physical_dim(axis), *args)
-        return map_instances(Tensor, Batched, results)
+        return map_tensors(Batched, results)
     results = op(x.merge(axis), scale.merge(), zero_point.merge(), axis, *args)
-    return map_instances(Tensor, lambda out: split(out, axis, x.batch_size).contiguous(), results)
+    return map_tensors(lambda out: Batched.split(out, axis, x.batch_size).contiguous(), results)
 
 
-@rule_for_each(*lacking(aten._fake_quantize_learnable_per_channel_affine_backward))
+@family.rule(aten._fake_quantize_learnable_per_channel_affine_backward, with_op=True)
 def learnable_per_channel_backward(
     op: OpOverload,
     grad: Batched,
@@ -55,11 +51,11 @@ def learnable_per_channel_backward(
     # Given a vector, the kernel would sum over the channels too.
     grads, values = (operand.merge(axis)[..., None] for operand in (grad, x))
     for_x, *for_parameters = op(grads, values, scale.merge(), zero_point.merge(), axis, *args)
-    for_x = split(for_x[..., 0], axis, x.batch_size).contiguous()
-    return for_x, *(split(sums, 0, x.batch_size) for sums in for_parameters)
+    for_x = Batched.split(for_x[..., 0], axis, x.batch_size).contiguous()
+    return for_x, *(Batched.split(sums, 0, x.batch_size) for sums in for_parameters)
 
 
-@rule_for_each(*lacking(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams))
+@family.rule(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams, with_op=True)
 def per_tensor(
     op: OpOverload,
     x: Batched,
@@ -78,12 +74,12 @@ def per_tensor(
     scales, zero_points, flags = (p.move().detach().reshape(-1, 1).to(x.device) for p in parameters)
     rows, is_off = _rows(x), flags.int() == 0
     rounded, is_inside = _round(rows.detach(), scales.float(), zero_points.int(), low, high)
-    if layers.records_grad(rows):  # The gradient passes straight through the rounding.
+    if ask.records_grad(rows):  # The gradient passes straight through the rounding.
         rounded = rounded + torch.where(is_inside, rows - rows.detach(), 0)
     return _like(x, torch.where(is_off, rows, rounded)), _like(x, is_inside | is_off)
 
 
-@rule_for_each(*lacking(aten._fake_quantize_learnable_per_tensor_affine))
+@family.rule(aten._fake_quantize_learnable_per_tensor_affine, with_op=True)
 def learnable_per_tensor(
     op: OpOverload,
     x: Batched,
@@ -100,7 +96,7 @@ def learnable_per_tensor(
     rows, scales, zero_points = _rows(x), _first(scale).float(), _first(zero_point).float()
     grid = scales.detach()[:, None], zero_points.detach().round().clamp(low, high)[:, None]
     rounded, _ = _round(rows.detach(), *grid, low, high)
-    if layers.records_grad(rows, scales, zero_points):
+    if ask.records_grad(rows, scales, zero_points):
         # The per-channel op has the right derivatives, but sends infinity to the wrong end.
         per_row = aten._fake_quantize_learnable_per_channel_affine
         proxy = per_row(rows, scales, _as_in_backward(zero_points), 0, low, high, factor)
@@ -108,7 +104,7 @@ def learnable_per_tensor(
     return _like(x, rounded)
 
 
-@rule_for_each(*lacking(aten._fake_quantize_learnable_per_tensor_affine_backward))
+@family.rule(aten._fake_quantize_learnable_per_tensor_affine_backward, with_op=True)
 def learnable_per_tensor_backward(
     op: OpOverload, grad: Batched, x: Batched, scale: Batched, zero_point: Batched, *args: Any
 ) -> tuple[Batched, Batched, Batched]:

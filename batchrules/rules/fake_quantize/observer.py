@@ -6,15 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import merged_for_writing, per_sample, refuse
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite, rule_for_each
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    merged_for_writing,
+    per_sample,
+    refuse,
+)
+
+family = Family("fake_quantize")
 
 
-@rule_for_each(*lacking(aten._fused_moving_avg_obs_fq_helper))
+@family.rule(aten._fused_moving_avg_obs_fq_helper, with_op=True)
 def observe_rows(op: OpOverload, x: Batched, *args: Any) -> tuple[Batched, ...]:
     """Each slice has an observer of its own, as each row has in the per-row mode."""
     switches, state = args[:2], args[2:6]
@@ -38,14 +44,14 @@ def observe_rows(op: OpOverload, x: Batched, *args: Any) -> tuple[Batched, ...]:
     return tuple(Batched(result.reshape(x.batch_size, *x.shape)) for result in results)
 
 
-@rewrite(aten.fused_moving_avg_obs_fake_quant)
+@family.rewrite(aten.fused_moving_avg_obs_fake_quant)
 def observe_and_quantize(x: Tensor, observes: Tensor, quantizes: Tensor, *args: Any) -> Tensor:
     """An observer that is off may be shared, though the op counts as writing to its buffers."""
-    if not layers.under_vmap() or not x.numel():
+    if not ask.under_vmap() or not x.numel():
         return NotImplemented
     observe = aten._fused_moving_avg_obs_fq_helper
     running_min, _, scale, zero_point, _, low, high, axis, per_row, _ = args
-    if layers.batch_levels(x) <= layers.batch_levels(running_min) or observes.item():
+    if ask.batch_levels(x) <= ask.batch_levels(running_min) or observes.item():
         return observe(x, observes, quantizes, *args)[0]
     # This derives the scale and the zero point from the observed range.
     shape = [size if per_row and dim == axis else 1 for dim, size in enumerate(x.shape)]

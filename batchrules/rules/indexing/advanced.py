@@ -8,15 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import per_sample
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite_for_each, rule_for_each
-from batchrules.core.signature import signature
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample, rehearse
 from batchrules.rules._indices import common_length
-from batchrules.rules._rehearsal import rehearse
+
+family = Family("indexing")
 
 Indices = Sequence[Tensor | None]
 
@@ -24,11 +19,15 @@ _IN_PLACE = (aten.index_put_.default, aten._index_put_impl_.default)
 _MASKS = (torch.bool, torch.uint8)
 
 
-@rule_for_each(aten.index.Tensor, aten.index_put.default)
+@family.rule(
+    aten.index.Tensor,
+    aten.index_put.default,
+    replaces="takes a mask's rank for that of its indices, and misplaces the batch",
+    with_op=True,
+)
 def mask_among_indices(
     op: OpOverload, x: Batched, indices: list[Batched | None], *rest: Any
 ) -> Any:
-    """The built-in rules take a mask's rank for that of its indices, and misplace the batch."""
     if not _has_misread_mask(indices):
         return NotImplemented
 
@@ -38,11 +37,12 @@ def mask_among_indices(
     return per_sample(call, x, indices, *rest)
 
 
-@rule_for_each(*_IN_PLACE)
+@family.rule(
+    *_IN_PLACE, replaces="may transpose the values unless the indexed dims come first", with_op=True
+)
 def index_put_in_place(
     op: OpOverload, x: Batched, indices: list[Batched | None], values: Batched, *flags: bool
 ) -> Any:
-    """The built-in rule may transpose ``values`` unless the indexed dims come first."""
     dims = _indexed_dims(indices)
     is_shared = all(index is None or index.is_shared for index in indices)
     is_served = _are_adjacent(dims) and (is_shared or dims[0] == 0)
@@ -61,12 +61,12 @@ def index_put_in_place(
     return per_sample(put, x, indices, values)
 
 
-@rewrite_for_each(aten.index_put.default, *_IN_PLACE)
+@family.rewrite(aten.index_put.default, *_IN_PLACE, with_op=True)
 def put_under_batched_mask(
     op: OpOverload, x: Tensor, indices: Indices, values: Tensor, accumulate: bool, *unsafe: bool
 ) -> Any:
     """The result has a fixed shape, though the number of places written may not."""
-    if not any(i is not None and i.dtype in _MASKS and layers.batch_levels(i) for i in indices):
+    if not any(i is not None and i.dtype in _MASKS and ask.batch_levels(i) for i in indices):
         return NotImplemented
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     first, mask = next((dim, index) for dim, index in given if index.dtype in _MASKS)
@@ -78,7 +78,7 @@ def put_under_batched_mask(
         result = _put_with_spare_place(x, indices, first, values, accumulate)
     else:
         return op(x, _without_masks(x, indices, _equally_many), values, accumulate, *unsafe)
-    return x.copy_(result) if signature(op).written else result
+    return x.copy_(result) if ask.writes(op) else result
 
 
 def _put_by_where(x: Tensor, first: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:

@@ -5,69 +5,77 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite_for_each, rule, rule_for_each
-from batchrules.core.signature import signature
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
 from batchrules.rules import _rows
-from batchrules.rules._indices import numel, size_along, vetted
-from batchrules.rules._rehearsal import rehearse
+from batchrules.rules._indices import checked_index, numel, size_along
 from batchrules.rules.indexing.masked import fill_value
 
+family = Family("indexing")
 
-@rule(aten.index_select.default)
+
+@family.rule(
+    aten.index_select.default,
+    replaces="goes element by element, and its backward copies a shared input",
+)
 def index_select(x: Batched, dim: int, index: Batched) -> Batched:
-    """The built-in rule goes element by element, and its backward copies a shared ``x``."""
-    vetted(index, size_along(x, dim), aten.index_select.default, x, dim, index)
+    checked_index(index, size_along(x, dim), aten.index_select.default, x, dim, index)
     if x.is_shared and x.ndim:
         picked = x.value.index_select(dim, index.move().flatten())
         return Batched.split(picked, dim, index.batch_size).contiguous()
     return _along(aten.gather.default, x, dim, index)
 
 
-@rule_for_each(aten.index_add.default, aten.index_add_.default)
+@family.rule(
+    aten.index_add.default,
+    aten.index_add_.default,
+    replaces="loops over a batched index",
+    with_op=True,
+)
 def index_add(
     op: OpOverload, x: Batched, dim: int, index: Batched, source: Batched, *, alpha: Any
 ) -> Batched:
-    """The built-in rule loops over a batched index."""
-    vetted(index, size_along(x, dim), op, x, dim, index, source, alpha=alpha)
+    checked_index(index, size_along(x, dim), op, x, dim, index, source, alpha=alpha)
     addends = source.expand(ndim=1)
     if index.is_shared:
         sums = op(x.expand(ndim=1), x.physical_dim(dim), index.value, addends, alpha=alpha)
         return _like(x, sums)
     if alpha != 1:
         addends = addends * torch.full((), alpha, dtype=x.dtype, device=x.device)
-    scatter = aten.scatter_add_ if _is_in_place(op) else aten.scatter_add
+    scatter = aten.scatter_add_ if ask.writes(op) else aten.scatter_add
     return _along(scatter.default, x, dim, index, addends)
 
 
-@rule_for_each(aten.index_copy.default, *lacking(aten.index_copy_))
+@family.rule(aten.index_copy_, with_op=True)
+@family.rule(
+    aten.index_copy.default, with_op=True, replaces="accepts sources that the loop refuses"
+)
 def index_copy(op: OpOverload, x: Batched, dim: int, index: Batched, source: Batched) -> Batched:
-    """The built-in out-of-place rule accepts sources that the loop refuses."""
-    vetted(index, size_along(x, dim), op, x, dim, index, source)
-    scatter = aten.scatter_ if _is_in_place(op) else aten.scatter
+    checked_index(index, size_along(x, dim), op, x, dim, index, source)
+    scatter = aten.scatter_ if ask.writes(op) else aten.scatter
     return _along(scatter.src, x, dim, index, source.expand(ndim=max(x.ndim, 1)))
 
 
-@rule_for_each(*lacking(aten.index_reduce, aten.index_reduce_))
+@family.rule(aten.index_reduce, aten.index_reduce_, with_op=True)
 def index_reduce(
     op: OpOverload, x: Batched, dim: int, index: Batched, source: Batched, reduce: str, **flag: bool
 ) -> Batched:
-    vetted(index, size_along(x, dim), op, x, dim, index, source, reduce, **flag)
-    scatter = aten.scatter_reduce_ if _is_in_place(op) else aten.scatter_reduce
+    checked_index(index, size_along(x, dim), op, x, dim, index, source, reduce, **flag)
+    scatter = aten.scatter_reduce_ if ask.writes(op) else aten.scatter_reduce
     return _along(scatter.two, x, dim, index, source.expand(ndim=1), reduce, **flag)
 
 
-@rule_for_each(aten.index_fill, aten.index_fill_)
+@family.rule(
+    aten.index_fill,
+    aten.index_fill_,
+    replaces="loops, mixes up 0-d slices, and lets an index reach the neighbour",
+    with_op=True,
+)
 def index_fill(op: OpOverload, x: Batched, dim: int, index: Batched, value: Any) -> Batched:
-    """The built-in rule loops, mixes up 0-d slices, and lets an index reach the neighbour."""
-    index = vetted(index, size_along(x, dim), op, x, dim, index, value, wraps=True)
+    index = checked_index(index, size_along(x, dim), op, x, dim, index, value, wraps=True)
     target, physical_dim = x.expand(ndim=1), x.physical_dim(dim)
     if index.is_shared and not isinstance(value, Batched):
         return _like(x, op(target, physical_dim, index.value, value))
-    scatter = aten.scatter_ if _is_in_place(op) else aten.scatter
+    scatter = aten.scatter_ if ask.writes(op) else aten.scatter
     if not isinstance(value, Batched):
         return _along(scatter.value, x, dim, index, value)
     shape = list(target.shape)
@@ -76,16 +84,16 @@ def index_fill(op: OpOverload, x: Batched, dim: int, index: Batched, value: Any)
     return _along(scatter.src, x, dim, index, source)
 
 
-@rewrite_for_each(aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor)
+@family.rewrite(aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor, with_op=True)
 def index_fill_as_mask(op: OpOverload, x: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
     """The gradient of ``value`` must count a repeated index once. PyTorch's formula calls
     ``unique`` for that, whose shape depends on the data."""
-    if not (layers.records_grad(value) and any(map(layers.batch_levels, (x, index, value)))):
+    if not (ask.records_grad(value) and any(map(ask.batch_levels, (x, index, value)))):
         return NotImplemented
     rehearse(op, Batched(x, None), dim, Batched(index, None), Batched(value, None))
     shape = [size if d == dim % x.dim() else 1 for d, size in enumerate(x.shape)]
     mask = torch.zeros(shape, dtype=torch.bool, device=x.device).index_fill(dim, index, True)
-    return x.masked_fill_(mask, value) if _is_in_place(op) else x.masked_fill(mask, value)
+    return x.masked_fill_(mask, value) if ask.writes(op) else x.masked_fill(mask, value)
 
 
 def _along(
@@ -98,7 +106,3 @@ def _along(
 def _like(x: Batched, result: Tensor) -> Batched:
     """Drop the dim that a 0-d slice was given."""
     return Batched(result if x.ndim else result.squeeze(1))
-
-
-def _is_in_place(op: OpOverload) -> bool:
-    return bool(signature(op).written)

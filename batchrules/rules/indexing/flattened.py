@@ -1,24 +1,23 @@
 """``take`` and ``put``, which index a slice as if it were flattened."""
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.rules._indices import flat, numel, vetted
+from batchrules.authoring import Batched, Family, OpOverload, aten
+from batchrules.rules._indices import checked_index, flat, numel
+
+family = Family("indexing")
 
 
-@rule_for_each(*lacking(aten.take))
+@family.rule(aten.take, with_op=True)
 def take(op: OpOverload, x: Batched, index: Batched) -> Batched:
     if x.is_shared:
         return Batched(op(x.value, index.move()))
-    index = vetted(index, numel(x), op, x, index, wraps=True)
+    index = checked_index(index, numel(x), op, x, index, wraps=True)
     places = flat(index).expand(x.batch_size, -1)
     return Batched(flat(x).gather(1, places).view(x.batch_size, *index.shape))
 
 
-@rule_for_each(*lacking(aten.put, aten.put_))
+@family.rule(aten.put, aten.put_, with_op=True)
 def put(op: OpOverload, x: Batched, index: Batched, source: Batched, accumulate: bool) -> Batched:
-    index = vetted(index, numel(x), op, x, index, source, accumulate, wraps=True)
+    index = checked_index(index, numel(x), op, x, index, source, accumulate, wraps=True)
     rows, places, source_rows = (flat(t).expand(x.batch_size, -1) for t in (x, index, source))
     is_in_place = op is aten.put_.default
     if is_in_place and (x.ndim <= 1 or x.move().is_contiguous()):  # Then ``rows`` is a view.

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rewrite_for_each
-from batchrules.core.signature import signature
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten
 from batchrules.rules import _rows
-from batchrules.rules._indices import size_along, vetted
+from batchrules.rules._indices import checked_index, size_along
+
+family = Family("indexing")
 
 
-@rewrite_for_each(
-    aten.scatter_reduce.two, aten.scatter_reduce_.two, aten.index_reduce, aten.index_reduce_
+@family.rewrite(
+    aten.scatter_reduce.two,
+    aten.scatter_reduce_.two,
+    aten.index_reduce,
+    aten.index_reduce_,
+    with_op=True,
 )
 def product(
     op: OpOverload,
@@ -32,11 +33,11 @@ def product(
     """PyTorch's formula branches on whether two zeros meet in one product, which differs from
     slice to slice, and if they do it fails on a batched cotangent. This one has no branch. It
     also serves ``grad`` without vmap, since ``jacrev`` maps over the backward pass only."""
-    if reduce != "prod" or not (layers.records_grad(x, src) and _is_within_reach()):
+    if reduce != "prod" or not (ask.records_grad(x, src) and _is_within_reach()):
         return NotImplemented
     target, places, factors = (Batched(tensor, None) for tensor in (x, index, src))
     size = size_along(target, dim)
-    vetted(places, size, op, target, dim, places, factors, reduce, include_self=include_self)
+    checked_index(places, size, op, target, dim, places, factors, reduce, include_self=include_self)
     # ``x`` is saved for the backward pass, and may be overwritten.
     base, index, src = torch.atleast_1d(x.clone(), index, src)
     if op.overloadpacket in (aten.index_reduce, aten.index_reduce_):
@@ -46,12 +47,12 @@ def product(
         base = base if include_self else base.scatter(dim, index, 1)
         base = base * _Products.apply(src, dim, index, base.shape)
     result = base.view(x.shape)
-    return x.copy_(result) if signature(op).written else result
+    return x.copy_(result) if ask.writes(op) else result
 
 
 def _is_within_reach() -> bool:
     """The formula here is exact for one reverse pass or two."""
-    return layers.transforms().count("Grad") in (1, 2) and layers.allows_reverse_only_function()
+    return ask.transforms().count("Grad") in (1, 2) and ask.allows_reverse_only_function()
 
 
 class _Products(torch.autograd.Function):
@@ -93,7 +94,7 @@ def _product_of_others(factors: Tensor, dim: int, index: Tensor, shape: torch.Si
     )
 
 
-@rewrite(aten.scatter_reduce.two)
+@family.rewrite(aten.scatter_reduce.two)
 def extremum(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool
 ) -> Any:
@@ -101,13 +102,13 @@ def extremum(
     and computes the gradient of ``x`` even if nothing wants it."""
     if (
         reduce in ("amax", "amin")
-        and layers.is_differentiated(src)
-        and layers.batch_levels(src)
-        and layers.allows_reverse_only_function()
-        and layers.has_values(src)
+        and ask.is_differentiated(src)
+        and ask.batch_levels(src)
+        and ask.allows_reverse_only_function()
+        and ask.has_values(src)
         and src.is_cpu
         and src.shape == index.shape
-        and src.numel() * math.prod(layers.vmap_sizes()) >= _rows.MIN_ELEMENTS
+        and src.numel() * math.prod(vmap.batch_size for vmap in ask.vmaps()) >= _rows.MIN_ELEMENTS
     ):
         return _Extrema.apply(x, dim, index, src, reduce, include_self)
     return NotImplemented

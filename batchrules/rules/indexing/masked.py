@@ -8,17 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules._torch.values import require
-from batchrules.authoring.patterns import broadcast_batch, per_sample_rule
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.rules._indices import extremes, flat, numel
-from batchrules.rules._rehearsal import rehearse
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    broadcast_batch,
+    rehearse,
+    require,
+)
+from batchrules.rules._indices import flat, numel
+
+family = Family("indexing")
 
 
-@rule_for_each(*lacking(aten.masked_fill.Tensor, aten.masked_fill_.Tensor))
+@family.rule(aten.masked_fill.Tensor, aten.masked_fill_.Tensor, with_op=True)
 def masked_fill(op: OpOverload, x: Batched, mask: Batched, value: Batched) -> Any:
     rehearse(op, x, mask, value)
     if value.is_shared:
@@ -37,12 +42,12 @@ def fill_value(value: Batched, x: Batched) -> Batched:
         numbers = numbers.real
     if x.dtype.is_floating_point:  # NaN and infinities fit, and would hide the other extremes.
         numbers = numbers.nan_to_num(0, 0, 0)
-    for extreme in (not numbers.is_complex() and extremes(numbers)) or ():
+    for extreme in (not numbers.is_complex() and ask.extremes(numbers)) or ():
         torch.full((2,), extreme, dtype=x.dtype)
     return Batched(value.value.to(x.device, x.dtype), value.dim, value.batch_size)
 
 
-@rule_for_each(*lacking(aten.masked_scatter, aten.masked_scatter_))
+@family.rule(aten.masked_scatter, aten.masked_scatter_, with_op=True)
 def masked_scatter(op: OpOverload, x: Batched, mask: Batched, source: Batched) -> Batched:
     shape = rehearse(op, x, mask, source).shape
     supply, counts = flat(source), _broadcast(mask, shape).cumsum(1)
@@ -60,7 +65,7 @@ def masked_scatter(op: OpOverload, x: Batched, mask: Batched, source: Batched) -
     return Batched(x.move().copy_(result) if is_in_place else result.contiguous())
 
 
-@rule_for_each(*lacking(aten.masked_scatter_backward))
+@family.rule(aten.masked_scatter_backward, with_op=True)
 def masked_scatter_backward(
     op: OpOverload, grad: Batched, mask: Batched, sizes: Sequence[int]
 ) -> Batched:
@@ -73,14 +78,15 @@ def masked_scatter_backward(
     return Batched(packed.scatter(1, places, gradients)[:, 1:].reshape(grad.batch_size, *sizes))
 
 
-@per_sample_rule(aten.masked_select_backward, replace=True)
+@family.per_sample_rule(
+    aten.masked_select_backward, replaces="raises where the mask has more dims than the input"
+)
 def masked_select_backward(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
-    """PyTorch's rule raises where the mask has more dims than the input."""
     x, mask = torch.broadcast_tensors(x, mask)
     return torch.zeros(x.shape, dtype=x.dtype, device=x.device).masked_scatter(mask, grad)
 
 
-@rule_for_each(*lacking(aten.nonzero_static))
+@family.rule(aten.nonzero_static, with_op=True)
 def nonzero_static(op: OpOverload, x: Batched, *, size: int, fill_value: int) -> Batched:
     if size < 0:
         rehearse(op, x, size=size, fill_value=fill_value)

@@ -4,47 +4,44 @@ from typing import Any
 
 import torch
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring.patterns import composite
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule, rule_for_each
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
 from batchrules.rules import _rows
-from batchrules.rules._indices import extremes, numel, size_along, vetted
-from batchrules.rules._rehearsal import rehearse
+from batchrules.rules._indices import checked_index, numel, size_along
 
-composite(aten.cummaxmin_backward)
+family = Family("indexing")
+
+family.composite(aten.cummaxmin_backward)
 
 
-@rule_for_each(*lacking(aten.scatter_))
+@family.rule(aten.scatter_, with_op=True)
 def scatter_in_place(
     op: OpOverload, x: Batched, dim: int, index: Batched, src: Any, **reduce: Any
 ) -> None:
-    vetted(index, size_along(x, dim), op, x, dim, index, src, **reduce)
+    checked_index(index, size_along(x, dim), op, x, dim, index, src, **reduce)
     src = src.expand(ndim=1) if isinstance(src, Batched) else src
     op(x.move(ndim=1), x.physical_dim(dim), index.expand(ndim=1), src, **reduce)
 
 
-@rule_for_each(
+@family.rule(
     aten.gather.default,
     aten.scatter.value,
     aten.scatter_add.default,
     aten.scatter_add_.default,
     aten.scatter_reduce.two,
     aten.scatter_reduce_.two,
+    replaces="is slower where the index picks whole rows, as in graph networks",
+    with_op=True,
 )
 def whole_rows(
     op: OpOverload, x: Batched, dim: int, index: Batched, *args: Any, **kwargs: Any
 ) -> Any:
-    """Faster than the built-in rule where the index picks whole rows, as in graph networks."""
     if kwargs.get("sparse_grad") or not _is_row_index(index, x, dim):
         return NotImplemented
     target, dim, places = x.expand(), x.physical_dim(dim), index.move()
     if not _rows.rows_pay(op, target, dim, places.size(dim)):
         return NotImplemented
     vectors = places.flatten(dim + 1)[..., 0]
-    found = extremes(vectors)
+    found = ask.extremes(vectors)
     is_in_range = found and found[0] >= 0 and found[1] < target.size(dim)
     # The built-in rule also takes a larger source, and reports errors in a slice's own terms.
     if not is_in_range or any(isinstance(a, Batched) and a.shape != index.shape for a in args):
@@ -65,10 +62,12 @@ def _is_row_index(index: Batched, x: Batched, dim: int) -> bool:
     )
 
 
-@rule(aten.gather.default)
+@family.rule(
+    aten.gather.default,
+    replaces="makes a gradient of a shared input per slice under an outer backward pass",
+)
 def gather_from_shared(x: Batched, dim: int, index: Batched, *, sparse_grad: bool) -> Any:
-    """Under an outer backward pass, the built-in rule makes a gradient of ``x`` per slice."""
-    if not (x.is_shared and 0 < x.ndim == index.ndim and layers.records_grad(x.value)):
+    if not (x.is_shared and 0 < x.ndim == index.ndim and ask.records_grad(x.value)):
         return NotImplemented
     if dim % x.ndim and numel(x) <= numel(index):  # Then merging would copy more than it spares.
         return NotImplemented
@@ -76,17 +75,18 @@ def gather_from_shared(x: Batched, dim: int, index: Batched, *, sparse_grad: boo
     return Batched.split(picked, dim, index.batch_size).contiguous()
 
 
-@rule(aten.select_scatter)
+@family.rule(
+    aten.select_scatter,
+    replaces="writes the source once per entry of the dim, which multiplies its gradient",
+)
 def select_scatter(x: Batched, src: Batched, dim: int, index: int) -> Batched:
-    """The built-in rule writes ``src`` once per entry of ``dim``, which multiplies its gradient."""
     if not x.ndim:
         rehearse(aten.select_scatter.default, x, src, dim, index)
     return Batched(aten.select_scatter(x.expand(), src.expand(), x.physical_dim(dim), index))
 
 
-@rule(aten.slice_scatter)
+@family.rule(aten.slice_scatter, replaces="fails on bounds that are negative or beyond the end")
 def slice_scatter(x: Batched, src: Batched, dim: int, *bounds: int | None) -> Batched:
-    """The built-in rule fails on bounds that are negative or beyond the end."""
     if not x.ndim:
         rehearse(aten.slice_scatter.default, x, src, dim, *bounds)
     return Batched(aten.slice_scatter(x.expand(), src.expand(), x.physical_dim(dim), *bounds))

@@ -5,22 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules._torch.values import require
-from batchrules.authoring.patterns import pointwise
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.rules._indices import common_length, flat
-from batchrules.rules._rehearsal import filled, rehearse
+from batchrules.authoring import Batched, Family, OpOverload, aten, rehearse, require
+from batchrules.rules._indices import common_length, filled, flat
+
+family = Family("indexing")
 
 # Up to this many test elements, comparing with each beats a binary search.
 _FEW = 8
 
-pointwise(aten.isin.Tensor_Scalar)
+family.pointwise(aten.isin.Tensor_Scalar)
 
 
-@rule_for_each(*lacking(aten.isin.Scalar_Tensor))
+@family.rule(aten.isin.Scalar_Tensor, with_op=True)
 def number_is_in(
     op: OpOverload, number: Any, tests: Batched, *, assume_unique: bool, invert: bool
 ) -> Batched:
@@ -28,7 +24,7 @@ def number_is_in(
     return Batched(~found if invert else found)
 
 
-@rule_for_each(*lacking(aten.isin.Tensor_Tensor))
+@family.rule(aten.isin.Tensor_Tensor, with_op=True)
 def isin(
     op: OpOverload, x: Batched, tests: Batched, *, assume_unique: bool, invert: bool
 ) -> Batched:
@@ -52,7 +48,7 @@ def _search(candidates: Tensor, elements: Tensor) -> Tensor:
     return ordered.expand(elements.size(0), -1).gather(1, places) == elements
 
 
-@rule_for_each(*lacking(aten.searchsorted.Scalar))
+@family.rule(aten.searchsorted.Scalar, with_op=True)
 def searchsorted(
     op: OpOverload, sequence: Batched, number: Any, *, sorter: Batched | None, **options: Any
 ) -> Batched:
@@ -66,10 +62,13 @@ def searchsorted(
     return Batched(torch.searchsorted(rows, numbers, sorter=order, **options)[:, 0])
 
 
-@rule_for_each(aten.repeat_interleave.Tensor, takes_empty_batch=True)
+@family.rule(
+    aten.repeat_interleave.Tensor,
+    replaces="accepts repeats that fall short of output_size, and cannot do without it",
+    with_op=True,
+    takes_empty_batch=True,
+)
 def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | None) -> Batched:
-    """The built-in rule of torch 2.14 accepts repeats that fall short of ``output_size``, and
-    refuses to do without it even where all slices agree."""
     rehearse(op, repeats, output_size=0)
     counts = repeats.move()
     if not counts.numel():

@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch.dispatcher import OpOverload
-from batchrules._torch.values import require
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.core.results import map_batched
+from batchrules.authoring import Batched, Family, OpOverload, aten, map_batched, require
+
+family = Family("indexing")
 
 
-@rule_for_each(*lacking(aten.segment_reduce, aten._segment_reduce_backward), takes_empty_batch=True)
+@family.rule(
+    aten.segment_reduce, aten._segment_reduce_backward, with_op=True, takes_empty_batch=True
+)
 def segment_reduce(op: OpOverload, /, *args: Any, axis: int, **kwargs: Any) -> Batched:
     data = args[0 if op is aten.segment_reduce.default else 2]
     axis = data.physical_dim(axis)

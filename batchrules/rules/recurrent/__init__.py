@@ -3,7 +3,3 @@
 PyTorch's definitions update the state in place, which fails if it is shared, or call oneDNN and
 cuDNN kernels, which have no rules. Under a transform these rewrites take their place.
 """
-
-from batchrules.rules.recurrent import networks, onednn, packing
-
-__all__ = ["networks", "onednn", "packing"]

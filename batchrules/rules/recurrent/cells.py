@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.core.ops import aten
+from batchrules.authoring import aten
 
 Tensors = Sequence[Tensor]
 

@@ -8,19 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite_for_each
+from batchrules.authoring import Family, OpOverload, ask, aten
 from batchrules.rules.recurrent.cells import GRU, LSTM, Cell, Elman, Tensors, Weights
 from batchrules.rules.recurrent.packing import shared_lengths
 from batchrules.rules.recurrent.scan import scan
 from batchrules.rules.recurrent.steps import Steps
 
+family = Family("recurrent")
+
 _CELLS = {"lstm": LSTM(), "gru": GRU(), "rnn_tanh": Elman(relu=False), "rnn_relu": Elman(relu=True)}
 
 
-@rewrite_for_each(aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell)
+@family.rewrite(aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell, with_op=True)
 def one_step(
     op: OpOverload,
     input: Tensor,
@@ -35,7 +34,9 @@ def one_step(
     return _cell_of(op).apply(Weights(w_ih, w_hh, b_ih, b_hh), input, state).state
 
 
-@rewrite_for_each(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+@family.rewrite(
+    aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input, with_op=True
+)
 def padded_network(
     op: OpOverload,
     input: Tensor,
@@ -62,7 +63,7 @@ def padded_network(
     return output.transpose(0, 1) if batch_first else output, *final
 
 
-@rewrite_for_each(aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data)
+@family.rewrite(aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data, with_op=True)
 def packed_network(
     op: OpOverload,
     data: Tensor,
@@ -150,8 +151,7 @@ def _check_state(state: Tensors, count: int, w_hh: Tensor) -> None:
 
 def _is_constant(*tensors: Tensor) -> bool:
     """Whether no transform acts on the call, so that PyTorch's fused kernels can serve it."""
-    is_derived = not {"Grad", "Jvp"}.isdisjoint(layers.transforms())
-    return not (is_derived or any(map(layers.batch_levels, tensors)))
+    return not (ask.derivative_order() or any(map(ask.batch_levels, tensors)))
 
 
 def _takes_onednn(input: Tensor, state: Tensors) -> bool:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite
+from batchrules.authoring import Family, aten
 from batchrules.rules.recurrent.cells import LSTM, Weights
 from batchrules.rules.recurrent.networks import run_layer
 from batchrules.rules.recurrent.steps import Steps
 
+family = Family("recurrent")
 
-@rewrite(aten.mkldnn_rnn_layer)
+
+@family.rewrite(aten.mkldnn_rnn_layer)
 def lstm_layer(
     input: Tensor,
     w_ih: Tensor,
@@ -37,7 +38,7 @@ def lstm_layer(
     return *results, torch.empty(0, dtype=torch.uint8, device=input.device)
 
 
-@rewrite(aten.mkldnn_rnn_layer_backward)
+@family.rewrite(aten.mkldnn_rnn_layer_backward)
 def lstm_layer_backward(
     input: Tensor,
     w_ih: Tensor,

@@ -14,34 +14,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._torch import layers, values
-from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import aten
-from batchrules.core.registry import rewrite, rewrite_for_each
+from batchrules.authoring import Family, OpOverload, ask, aten, outside_transforms, peel
+
+family = Family("recurrent")
 
 
 def shared_lengths(op: OpOverload, lengths: Tensor) -> Tensor:
     """A tensor of lengths or of batch sizes, free of any transform's wrapper."""
-    if layers.batch_levels(lengths):
+    if ask.batch_levels(lengths):
         raise RuntimeError(
             f"vmap: {op.name()} got sequence lengths that are batched, but they decide the shape "
             "of a packed sequence. Give the lengths the in_dim None, or run the network on the "
             "padded input and gather each sample's output at its own last step."
         )
-    return values.plain(lengths)
+    *_, plain = peel(lengths.detach().clone())  # The copy applies pending functionalized writes.
+    return plain
 
 
-@rewrite_for_each(aten._pack_padded_sequence)
+@family.rewrite(aten._pack_padded_sequence, with_op=True)
 def pack(op: OpOverload, padded: Tensor, lengths: Tensor, batch_first: bool) -> Sequence[Tensor]:
     if not padded.numel():
         return NotImplemented
     lengths, grid = shared_lengths(op, lengths), padded.shape[:2]
-    with values.outside_transforms():
+    with outside_transforms():
         places, batch_sizes = op(_numbers(grid), lengths, batch_first)
     return _rows_at(padded.flatten(0, 1), places), batch_sizes
 
 
-@rewrite_for_each(aten._pad_packed_sequence)
+@family.rewrite(aten._pad_packed_sequence, with_op=True)
 def unpack(
     op: OpOverload,
     data: Tensor,
@@ -51,13 +51,13 @@ def unpack(
     total_length: int,
 ) -> Sequence[Tensor]:
     batch_sizes, count = shared_lengths(op, batch_sizes), data.size(0)
-    with values.outside_transforms():
+    with outside_transforms():
         places, lengths = op(_numbers([count]), batch_sizes, batch_first, count, total_length)
     padding = torch.full((1, *data.shape[1:]), padding_value, dtype=data.dtype, device=data.device)
     return _rows_at(torch.cat([data, padding]), places), lengths
 
 
-@rewrite(aten._pack_padded_sequence_backward)
+@family.rewrite(aten._pack_padded_sequence_backward)
 def pack_backward(
     grad: Tensor, input_size: list[int], batch_sizes: Tensor, batch_first: bool
 ) -> Tensor:
@@ -65,11 +65,11 @@ def pack_backward(
     return aten._pad_packed_sequence(grad, batch_sizes, batch_first, 0, length)[0]
 
 
-@rewrite(aten.pad_sequence)
+@family.rewrite(aten.pad_sequence)
 def pad_sequence(
     sequences: list[Tensor], batch_first: bool, padding_value: float, padding_side: str
 ) -> Tensor:
-    if not any(map(layers.batch_levels, sequences)) or padding_side not in ("left", "right"):
+    if not any(map(ask.batch_levels, sequences)) or padding_side not in ("left", "right"):
         return NotImplemented
     first, longest = sequences[0], max(sequence.size(0) for sequence in sequences)
 

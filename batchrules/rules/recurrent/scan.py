@@ -14,9 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
-from batchrules.authoring.patterns import per_sample
-from batchrules.core.batched import Batched, split
+from batchrules.authoring import Batched, ask, per_sample
 from batchrules.rules.recurrent import unrolled
 from batchrules.rules.recurrent.cells import Cell, Tensors, Weights
 from batchrules.rules.recurrent.steps import Steps
@@ -27,10 +25,10 @@ _WEIGHTS = len(Weights._fields)
 
 def scan(cell: Cell, steps: Steps, weights: Weights, rows: Tensor, initial: Tensors) -> Tensors:
     """The state after every step."""
-    if rows.is_complex() or not layers.allows_reverse_only_function():
+    if rows.is_complex() or not ask.allows_reverse_only_function():
         return unrolled.forward(Plan(cell, steps), weights, rows, initial)
     tensors = *weights, rows, *initial
-    plan = Plan(cell, steps, keeps_trace=layers.records_grad(*tensors))
+    plan = Plan(cell, steps, keeps_trace=ask.records_grad(*tensors))
     return _apply(_Scan, plan, *tensors)[: cell.state_parts]
 
 
@@ -64,7 +62,7 @@ class _Scan(torch.autograd.Function):
         operands = *weights, rows, *before, *trace, *grads
         from_input, from_hidden, projected, *grad_initial = (
             _apply(_ScanBack, plan, *operands)
-            if layers.allows_reverse_only_function()
+            if ask.allows_reverse_only_function()
             else _retraced_backward(plan, *operands)
         )
         from_hidden = from_input if from_hidden is None else from_hidden
@@ -149,7 +147,9 @@ def _batch(
         plan = dataclasses.replace(plan, steps=plan.steps.times(batch_size))
         merged = (x.merge(-2, inner=True) for x in operands[_WEIGHTS:])
         results = function.apply(plan, *tensors[:_WEIGHTS], *merged)
-        results = [y if y is None else split(y, -2, batch_size, inner=True) for y in results]
+        results = [
+            y if y is None else Batched.split(y, -2, batch_size, inner=True) for y in results
+        ]
     else:
         results = function.apply(plan, *(x and x.expand() for x in operands))
         results = [y if y is None else Batched(y) for y in results]

@@ -1,5 +1,1 @@
 """Counts, histograms and quantiles."""
-
-from batchrules.rules.statistics import histograms, quantiles
-
-__all__ = ["histograms", "quantiles"]

@@ -12,26 +12,22 @@ import torch
 from torch import Tensor
 
 from batchrules import native
-from batchrules._torch import layers
-from batchrules._torch.dispatcher import OpOverload
-from batchrules._torch.values import require
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rule_for_each
-from batchrules.rules._indices import common_length, extremes, flat, numel
-from batchrules.rules._rehearsal import filled, rehearse
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse, require
+from batchrules.rules._indices import common_length, filled, flat, numel
+
+family = Family("statistics")
 
 
-@rule_for_each(*lacking(aten.bincount))
+@family.rule(aten.bincount, with_op=True)
 def bincount(op: OpOverload, x: Batched, weights: Batched | None, minlength: int) -> Batched:
     """While tracing, ``minlength`` is taken to cover the values, and one beyond it is an error."""
-    if layers.has_values(x.value):  # A traced call would leave a length that nothing resolves.
+    if ask.has_values(x.value):  # A traced call would leave a length that nothing resolves.
         rehearse(op, x, weights, minlength)
     dtype = torch.int64
     if weights is not None and x.shape[0]:
         dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64
     length = minlength
-    found = extremes(x.value)
+    found = ask.extremes(x.value)
     if found and found[0] < 0:
         op(filled(x, found[0]))
     if found[1] >= minlength if found else x.shape[0] and not minlength:
@@ -43,7 +39,7 @@ def bincount(op: OpOverload, x: Batched, weights: Batched | None, minlength: int
     return Batched(_totals(rows, length, weights, x.batch_size, dtype))
 
 
-@rule_for_each(*lacking(aten.histc))
+@family.rule(aten.histc, with_op=True)
 def histc(op: OpOverload, x: Batched, bins: int, min: float, max: float) -> Batched:
     empty = op(torch.empty(0, dtype=x.dtype, device=x.device), bins, min, max)
     if not numel(x):
@@ -65,7 +61,7 @@ def histc(op: OpOverload, x: Batched, bins: int, min: float, max: float) -> Batc
     return Batched(_histogram(rows, places, low, high, bins, None, x))
 
 
-@rule_for_each(*lacking(aten.histogram.bin_ct))
+@family.rule(aten.histogram.bin_ct, with_op=True)
 def histogram_of_equal_bins(
     op: OpOverload,
     x: Batched,
@@ -92,7 +88,7 @@ def histogram_of_equal_bins(
     return _with_edges(rows, places, edges, weight, density, x)
 
 
-@rule_for_each(*lacking(aten.histogram.bins_tensor))
+@family.rule(aten.histogram.bins_tensor, with_op=True)
 def histogram(
     op: OpOverload, x: Batched, bins: Batched, *, weight: Batched | None, density: bool
 ) -> tuple[Batched, Batched]:

@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 from batchrules import native
-from batchrules._torch import layers, support
-from batchrules._torch.dispatcher import OpOverload
-from batchrules._torch.values import require
-from batchrules.core.batched import Batched
-from batchrules.core.ops import aten, lacking
-from batchrules.core.registry import rewrite_for_each, rule_for_each
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    rehearse,
+    require,
+)
 from batchrules.rules._indices import flat
-from batchrules.rules._rehearsal import rehearse
+
+family = Family("statistics")
 
 _ROUNDING = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
 
 
-@rule_for_each(*lacking(aten.quantile, aten.nanquantile))
+@family.rule(aten.quantile, aten.nanquantile, with_op=True)
 def shared_quantiles(
     op: OpOverload, x: Batched, q: Any, dim: int | None, keepdim: bool, *, interpolation: str
 ) -> Batched:
@@ -37,13 +41,13 @@ def shared_quantiles(
     return Batched(result.reshape(x.batch_size, *shape))
 
 
-@rewrite_for_each(aten.quantile.default, aten.nanquantile.default)
+@family.rewrite(aten.quantile.default, aten.nanquantile.default, with_op=True)
 def quantiles_per_slice(
     op: OpOverload, x: Tensor, q: Tensor, dim: int | None, keepdim: bool, *, interpolation: str
 ) -> Any:
     """The op has no form with a ``q`` per row, and branches on its values. It also interpolates
     in place, into a tangent that may not be batched."""
-    if not (layers.batch_levels(q) or {"Vmap", "Jvp"} <= set(layers.transforms())):
+    if not (ask.batch_levels(q) or {"Vmap", "Jvp"} <= set(ask.transforms())):
         return NotImplemented
     sample = Batched(x, None), Batched(q, None)
     shape = rehearse(op, *sample, dim, keepdim, interpolation=interpolation).shape
@@ -51,7 +55,7 @@ def quantiles_per_slice(
 
     ordered = (x.flatten() if dim is None or not x.dim() else x.movedim(dim, -1)).sort().values
     last, nans = ordered.size(-1) - 1, ordered.isnan().sum(-1, keepdim=True)  # NaN sorts last.
-    if support.HAS_WIDE_QUANTILE_RANKS and not q.is_mps:
+    if native.statistics.HAS_WIDE_QUANTILE_RANKS and not q.is_mps:
         q = q.double()
     if _skips_nan(op):
         ranks = q * (last - nans).clamp_min(0)
@@ -70,7 +74,7 @@ def quantiles_per_slice(
 def _suits_kernel(rows: Tensor, q: Tensor) -> bool:
     """The C++ kernel keeps no order of the sorted values, which a gradient would need."""
     is_short = rows.size(-1) <= native.statistics.LONGEST_ROW
-    return native.serves(rows, q) and not layers.records_grad(rows, q) and is_short
+    return native.serves(rows, q) and not ask.records_grad(rows, q) and is_short
 
 
 def _check_range(q: Tensor) -> None:

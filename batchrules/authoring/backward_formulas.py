@@ -3,41 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules._torch import layers
 from batchrules._torch.backwards import gradients
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.core.ops import OpLike
-from batchrules.core.registry import Function, rewrite_for_each
-from batchrules.rules._orders import backward_is_differentiated, plain_autograd_records
+from batchrules.authoring import ask
+from batchrules.core.registry import Function
 
 
-def backward_formula(op: OpLike) -> Callable[[Function], Function]:
-    """Decorate what the backward ``op`` computes, in differentiable ops and with its signature.
-
-    The op's second argument must be an input of its forward.
-    """
-
-    def register(formula: Function) -> Function:
-        @rewrite_for_each(op)
-        def differentiable_backward(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-            if backward_is_differentiated(args[1]):
-                return formula(*args, **kwargs)
-            values = (*args, *kwargs.values())
-            is_recorded = plain_autograd_records(*(x for x in values if isinstance(x, Tensor)))
-            if not (is_recorded and layers.allows_reverse_only_function()):
-                return NotImplemented
-            fused, unfused = (functools.partial(_call, f, list(kwargs)) for f in (op, formula))
-            return _FusedUntilDifferentiated.apply(fused, unfused, *values)
-
-        return formula
-
-    return register
+def differentiable_backward(formula: Function, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """The rewrite behind ``Family.backward_formula``."""
+    if ask.backward_is_differentiated(args[1]):
+        return formula(*args, **kwargs)
+    values = (*args, *kwargs.values())
+    is_recorded = ask.plain_autograd_records(*(x for x in values if isinstance(x, Tensor)))
+    if not (is_recorded and ask.allows_reverse_only_function()):
+        return NotImplemented
+    fused, unfused = (functools.partial(_call, f, list(kwargs)) for f in (op, formula))
+    return _FusedUntilDifferentiated.apply(fused, unfused, *values)
 
 
 def _call(function: Function, keywords: list[str], *values: Any) -> Any:

@@ -1,0 +1,125 @@
+"""What a rule or a rewrite may ask about the call that it serves."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from batchrules._torch import dispatcher, layers
+from batchrules._torch.dispatcher import OpOverload
+from batchrules._torch.layers import (
+    allows_reverse_only_function,
+    batch_levels,
+    has_values,
+    is_differentiated,
+    records_grad,
+    transforms,
+    under_vmap,
+)
+from batchrules._torch.layers import is_autocast_on as under_autocast
+from batchrules._torch.values import of_all_slices as all_values
+from batchrules.core.ops import overloads
+from batchrules.core.signature import signature
+
+__all__ = [
+    "all_values",
+    "allows_reverse_only_function",
+    "autocast_composites",
+    "backward_is_differentiated",
+    "batch_levels",
+    "beyond_one_reverse_pass",
+    "derivative_order",
+    "extremes",
+    "has_values",
+    "is_differentiated",
+    "plain_autograd_records",
+    "records_grad",
+    "tangent_is_differentiated",
+    "transforms",
+    "under_autocast",
+    "under_vmap",
+    "vmaps",
+    "writes",
+]
+
+
+class Vmap(NamedTuple):
+    level: int
+    batch_size: int
+    randomness: str
+
+
+def vmaps() -> list[Vmap]:
+    """The active vmaps, outermost first."""
+    settings = zip(layers.vmap_randomness().items(), layers.vmap_sizes(), strict=True)
+    return [Vmap(level, size, randomness) for (level, randomness), size in settings]
+
+
+def derivative_order() -> int:
+    """How many of the active transforms differentiate."""
+    return len(_derivatives())
+
+
+def beyond_one_reverse_pass() -> bool:
+    """Whether the active transforms take a forward-mode derivative, or more than one reverse.
+
+    A fused kernel whose only derivative is its backward kernel does not serve those.
+    """
+    return _derivatives() not in ([], ["Grad"])
+
+
+def backward_is_differentiated(saved: Tensor) -> bool:
+    """Whether a transform differentiates the backward op that got this input of its forward.
+
+    ``grad`` is still active while its own backward runs, and does not count; ``vjp`` has ended.
+    """
+    return derivative_order() > layers.is_from_innermost_grad(saved)
+
+
+def tangent_is_differentiated(x: Tensor) -> bool:
+    """Whether a ``jvp`` is active, and an outer transform or plain autograd differentiates it."""
+    orders = _derivatives()
+    return "Jvp" in orders[1:] or ("Jvp" in orders and plain_autograd_records(x))
+
+
+def plain_autograd_records(*tensors: Tensor) -> bool:
+    """Whether ``backward()``, outside all transforms, could later reach a call on these."""
+    plain = (list(layers.peel(tensor))[-1] for tensor in tensors)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in plain)
+
+
+def extremes(tensor: Tensor) -> tuple[Any, Any] | None:
+    """The least and the greatest element over all vmaps; None if it is empty or being traced."""
+    if not (has_values(tensor) and tensor.numel()):
+        return None
+    low, high = torch.aminmax(_unexpanded(tensor))
+    if not batch_levels(tensor):
+        return low.item(), high.item()
+    lows, highs = all_values(low), all_values(high)
+    return (min(lows), max(highs)) if lows else None
+
+
+def writes(op: OpOverload) -> bool:
+    """Whether ``op`` writes to one of its arguments."""
+    return bool(signature(op).written)
+
+
+def autocast_composites() -> list[OpOverload]:
+    """The aten ops that autocast casts as a whole, although they are defined in other ops."""
+    names = (name for name in dispatcher.autocast_op_names() if name.startswith("aten::"))
+    ops = (op for name in names for op in overloads(name if "." in name else f"{name}.default"))
+    return list(filter(dispatcher.is_composite, ops))
+
+
+def _derivatives() -> list[str]:
+    return [transform for transform in transforms() if transform in ("Grad", "Jvp")]
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """Undo ``expand``: each dim of stride 0 gets size 1."""
+    strides = tensor.stride()
+    if all(stride != 0 for stride in strides):
+        return tensor
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in strides)]
