@@ -1,1 +1,1 @@
-"""The library's own rules. Each module here is a family, which ``install`` finds by itself."""
+"""The library's own rules, by what the op is. ``install`` imports every module under here."""

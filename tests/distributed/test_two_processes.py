@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from examples import dp_sgd
 from tests.distributed.worker import SAMPLES
-from tools.rule_examples.collectives import LOOPBACK
+from tools.rule_examples.collectives.calls import LOOPBACK
 
 
 def run_workers(folder):

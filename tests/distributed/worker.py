@@ -49,7 +49,7 @@ def collectives_in_vmap(rank):
 def check_every_rule(rank):
     from tools import rule_examples
 
-    importlib.import_module("tools.rule_examples.collectives")
+    importlib.import_module("tools.rule_examples.collectives.calls")
     for example in rule_examples._examples:
         call = example.call(rule_examples.SMALL)
         check_rule(call.function, *tree_map(lambda x: x * (rank + 1) + rank, call.args))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from batchrules.core.ops import aten
+from batchrules.authoring import aten
 from batchrules.native.distance import DIRECT, cdist, cdist_backward, pdist, pdist_backward
 from tests.native.helpers import (
     assert_close_to_rounding,

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from batchrules.core.ops import aten
+from batchrules.authoring import aten
 from batchrules.native.sampling import grid_gradient, grid_sample, grid_tangent, image_gradient
 from tests.helpers import coords
 from tests.native.helpers import (

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from batchrules import Batched
-from batchrules.rules.convolution import Window, by_patches, by_shifts, choose
+from batchrules.rules.conv.convolution import Window, by_patches, by_shifts, choose
 from tools.benchmark.measure import Contender, race
 from tools.benchmark.table import Row, chosen, ratio
 

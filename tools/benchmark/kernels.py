@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.func import grad
 
 from batchrules import native
-from batchrules.core.ops import aten
+from batchrules.authoring import aten
 from tools.benchmark.jobs import contenders_for
 from tools.benchmark.measure import Contender, race
 from tools.benchmark.table import Row, chosen, ratio

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from batchrules.authoring import Family, OpOverload, ask, aten, named_arguments
-from batchrules.rules._attention import unfused_attention
+from batchrules.rules.attention.unfused import unfused_attention
 
 family = Family("attention")
 

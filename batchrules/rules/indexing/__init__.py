@@ -1,1 +1,1 @@
-"""Reading and writing elements by index or by mask."""
+"""Reading and writing elements by index or by mask, and embeddings."""

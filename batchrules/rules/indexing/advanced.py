@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample, rehearse
-from batchrules.rules._indices import common_length
+from batchrules.rules.indexing.indices import common_length
 
 family = Family("indexing")
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
-from batchrules.rules import _rows
-from batchrules.rules._indices import checked_index, numel, size_along
+from batchrules.rules.indexing import whole_rows
+from batchrules.rules.indexing.indices import checked_index, numel, size_along
 from batchrules.rules.indexing.masked import fill_value
 
 family = Family("indexing")
@@ -100,7 +100,7 @@ def _along(
     op: OpOverload, x: Batched, dim: int, index: Batched, *args: Any, **kwargs: Any
 ) -> Batched:
     target, places = x.expand(ndim=1), index.expand(ndim=1)
-    return _like(x, _rows.along(op, target, x.physical_dim(dim), places, *args, **kwargs))
+    return _like(x, whole_rows.along(op, target, x.physical_dim(dim), places, *args, **kwargs))
 
 
 def _like(x: Batched, result: Tensor) -> Batched:

@@ -1,7 +1,7 @@
 """``take`` and ``put``, which index a slice as if it were flattened."""
 
 from batchrules.authoring import Batched, Family, OpOverload, aten
-from batchrules.rules._indices import checked_index, flat, numel
+from batchrules.rules.indexing.indices import checked_index, flat, numel
 
 family = Family("indexing")
 

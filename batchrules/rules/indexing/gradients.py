@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten
-from batchrules.rules import _rows
-from batchrules.rules._indices import checked_index, size_along
+from batchrules.rules.indexing import whole_rows
+from batchrules.rules.indexing.indices import checked_index, size_along
 
 family = Family("indexing")
 
@@ -108,7 +108,8 @@ def extremum(
         and ask.has_values(src)
         and src.is_cpu
         and src.shape == index.shape
-        and src.numel() * math.prod(vmap.batch_size for vmap in ask.vmaps()) >= _rows.MIN_ELEMENTS
+        and src.numel() * math.prod(vmap.batch_size for vmap in ask.vmaps())
+        >= whole_rows.MIN_ELEMENTS
     ):
         return _Extrema.apply(x, dim, index, src, reduce, include_self)
     return NotImplemented

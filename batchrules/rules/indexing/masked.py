@@ -18,7 +18,7 @@ from batchrules.authoring import (
     rehearse,
     require,
 )
-from batchrules.rules._indices import flat, numel
+from batchrules.rules.indexing.indices import flat, numel
 
 family = Family("indexing")
 

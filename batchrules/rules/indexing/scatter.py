@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
-from batchrules.rules import _rows
-from batchrules.rules._indices import checked_index, numel, size_along
+from batchrules.rules.indexing import whole_rows
+from batchrules.rules.indexing.indices import checked_index, numel, size_along
 
 family = Family("indexing")
 
@@ -32,13 +32,13 @@ def scatter_in_place(
     replaces="is slower where the index picks whole rows, as in graph networks",
     with_op=True,
 )
-def whole_rows(
+def by_whole_rows(
     op: OpOverload, x: Batched, dim: int, index: Batched, *args: Any, **kwargs: Any
 ) -> Any:
     if kwargs.get("sparse_grad") or not _is_row_index(index, x, dim):
         return NotImplemented
     target, dim, places = x.expand(), x.physical_dim(dim), index.move()
-    if not _rows.rows_pay(op, target, dim, places.size(dim)):
+    if not whole_rows.rows_pay(op, target, dim, places.size(dim)):
         return NotImplemented
     vectors = places.flatten(dim + 1)[..., 0]
     found = ask.extremes(vectors)
@@ -47,7 +47,7 @@ def whole_rows(
     if not is_in_range or any(isinstance(a, Batched) and a.shape != index.shape for a in args):
         return NotImplemented
     args = tuple(arg.expand() if isinstance(arg, Batched) else arg for arg in args)
-    return Batched(_rows.by_rows(op, target, dim, vectors, *args, **kwargs))
+    return Batched(whole_rows.by_rows(op, target, dim, vectors, *args, **kwargs))
 
 
 def _is_row_index(index: Batched, x: Batched, dim: int) -> bool:

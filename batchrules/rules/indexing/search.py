@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, aten, rehearse, require
-from batchrules.rules._indices import common_length, filled, flat
+from batchrules.rules.indexing.indices import common_length, filled, flat
 
 family = Family("indexing")
 

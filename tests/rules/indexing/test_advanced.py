@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.core.ops import aten
+from batchrules.authoring import aten
 from batchrules.testing import check_rule
 from tests.helpers import rand
 from tests.rules.indexing.helpers import check_outcome

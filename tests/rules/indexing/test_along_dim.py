@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.rules import _rows
+from batchrules.rules.indexing import whole_rows
 from batchrules.testing import check_rule
 from tests.helpers import rand
 from tests.rules.indexing.helpers import autograd_gradients, check_outcome
@@ -37,7 +37,7 @@ def test_odd_shapes_are_taken_or_refused_as_in_the_loop(name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_whole_rows_in_a_middle_dim(name, monkeypatch):
-    monkeypatch.setattr(_rows, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(whole_rows, "MIN_ELEMENTS", 1)
     x, index, source = rand(2, 3, 4, 4), T([2, 0]), rand(2, 2, 4, 4)
     check_rule(lambda x, i, s: CALLS[name](x, 1, i, s), x, index, source)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.func import vmap
 
 from batchrules.core.batched import Batched
-from batchrules.rules import _indices, _rows
+from batchrules.rules.indexing import indices, whole_rows
 from tests.helpers import rand
 from tests.rules.indexing.helpers import check_outcome
 
@@ -48,7 +48,7 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def rows_at_any_size(monkeypatch):
-    monkeypatch.setattr(_rows, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(whole_rows, "MIN_ELEMENTS", 1)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -56,7 +56,7 @@ def rows_at_any_size(monkeypatch):
 @given(
     stray=st.integers(-SIZE - 2, 2 * SIZE) | st.sampled_from([2**62, -(2**63) // 32]),
     victim=st.integers(0, 2),
-    row=st.sampled_from([(), (2,), (_rows.MIN_WIDTH,)]),
+    row=st.sampled_from([(), (2,), (whole_rows.MIN_WIDTH,)]),
     shared=st.sampled_from([None, None, 0, 1]),
 )
 def test_a_stray_index_behaves_as_in_the_loop(name, stray, victim, row, shared):
@@ -70,10 +70,10 @@ def test_a_stray_index_behaves_as_in_the_loop(name, stray, victim, row, shared):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_stray_index_under_two_vmaps_raises_before_writing(name):
-    x, index = rand(2, 2, SIZE, _rows.MIN_WIDTH), torch.zeros(2, 2, 2, dtype=torch.int64)
+    x, index = rand(2, 2, SIZE, whole_rows.MIN_WIDTH), torch.zeros(2, 2, 2, dtype=torch.int64)
     index[0, 1, 0], before = SIZE, x.clone()
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
-        vmap(vmap(CALLS[name]))(x, index, rand(2, 2, 2, _rows.MIN_WIDTH))
+        vmap(vmap(CALLS[name]))(x, index, rand(2, 2, 2, whole_rows.MIN_WIDTH))
     assert torch.equal(x, before)
 
 
@@ -81,7 +81,9 @@ def test_a_stray_index_under_two_vmaps_raises_before_writing(name):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.float32])
 def test_index_dtypes_are_those_of_the_loop(name, dtype):
     index = torch.tensor([[0, 1], [2, 0]], dtype=dtype)
-    check_outcome(CALLS[name], rand(2, SIZE, _rows.MIN_WIDTH), index, rand(2, 2, _rows.MIN_WIDTH))
+    check_outcome(
+        CALLS[name], rand(2, SIZE, whole_rows.MIN_WIDTH), index, rand(2, 2, whole_rows.MIN_WIDTH)
+    )
 
 
 def test_the_error_names_the_index_as_the_slice_has_it():
@@ -91,4 +93,4 @@ def test_the_error_names_the_index_as_the_slice_has_it():
 
 def test_offset_sends_strays_past_the_last_slice():
     index = Batched(torch.tensor([[0, 3, -1], [2, -3, 0]], dtype=torch.int32))
-    assert _indices.offset(index, 3).tolist() == [[0, 6, 6], [5, 6, 3]]
+    assert indices.offset(index, 3).tolist() == [[0, 6, 6], [5, 6, 3]]

@@ -5,8 +5,8 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.core.ops import aten
-from batchrules.rules import _rows
+from batchrules.authoring import aten
+from batchrules.rules.indexing import whole_rows
 from tests.helpers import rand, served
 from tests.rules.indexing.helpers import autograd_gradients, check_outcome
 
@@ -68,7 +68,7 @@ def test_view_scatters_refuse_what_the_loop_does(put):
     ],
 )
 def test_only_an_index_of_whole_rows_leaves_the_built_in_rule(expand, is_by_rows, monkeypatch):
-    monkeypatch.setattr(_rows, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(whole_rows, "MIN_ELEMENTS", 1)
     args = rand(4, 2, 3, 16), torch.randint(3, (4, 2, 5)), rand(4, 2, 5, 16)
     with served(aten.scatter_add.default) as seen:
         batchrules.check(lambda x, i, s: x.scatter_add(-2, expand(i), s), *args)
@@ -120,7 +120,7 @@ def test_jacobian_of_a_product_with_two_zeros():
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("reduce", ["amax", "amin"])
 def test_ties_share_the_gradient_as_in_eager(reduce, include_self, monkeypatch):
-    monkeypatch.setattr(_rows, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(whole_rows, "MIN_ELEMENTS", 1)
 
     def loss(x, index, src):
         return x.scatter_reduce(0, index, src, reduce, include_self=include_self).exp().sum()

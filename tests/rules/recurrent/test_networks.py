@@ -6,7 +6,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 from batchrules import check, loop
-from batchrules.core.ops import aten
+from batchrules.authoring import aten
 from tests.helpers import needs_cuda, rand, served
 from tests.rules.recurrent.models import (
     CELLS,

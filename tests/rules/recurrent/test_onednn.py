@@ -5,7 +5,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from batchrules import check
-from batchrules.core.ops import aten
+from batchrules.authoring import aten
 from tests.helpers import served
 from tests.rules.recurrent.models import FEATURES, NETWORKS, variations
 

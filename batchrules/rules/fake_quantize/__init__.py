@@ -1,1 +1,0 @@
-"""Fake quantization, as in quantization-aware training."""

@@ -1,0 +1,1 @@
+"""What cuts across ops: autocast, empty batches, agreeing branches, shared tangents."""

@@ -1,0 +1,1 @@
+"""Norms, cumulative products, counts and quantiles."""

@@ -1,0 +1,135 @@
+"""``grid_sample``. One ``jvp`` is made of fused kernels; anything more, of ordinary ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules import native
+from batchrules.authoring import Family, OpOverload, ask, aten, gradients, refuse, with_tangent
+from batchrules.rules.sampling.interpolation import (
+    BICUBIC,
+    BILINEAR,
+    MODES,
+    NEAREST,
+    PADDINGS,
+    ZEROS,
+    interpolate,
+)
+
+family = Family("derivatives")
+
+Options = tuple[int, int, bool]
+
+_CUDNN_OPTIONS = (BILINEAR, ZEROS, True)
+_OUTSIDE = 2.0
+# The ranks of the images that each entry point takes.
+_RANKS = {
+    aten.grid_sampler.default: (4, 5),
+    aten.grid_sampler_2d.default: (4,),
+    aten.grid_sampler_3d.default: (5,),
+    aten._grid_sampler_2d_cpu_fallback.default: (4,),
+    aten.cudnn_grid_sampler.default: (4,),
+}
+
+
+@family.rewrite(*_RANKS, with_op=True)
+def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Tensor:
+    options = given or _CUDNN_OPTIONS
+    if not ask.beyond_one_reverse_pass():
+        return NotImplemented
+    if not _is_well_formed(op, image, grid, *options[:2]):
+        return refuse(op, image, grid, *given)
+    if ask.derivative_order() > 1:
+        return interpolate(image, grid, *options)
+    if ask.transforms()[-1] != "Jvp":  # The call comes back here when it reaches the jvp.
+        return NotImplemented
+
+    def sample(image: Tensor, grid: Tensor) -> Tensor:
+        if _suits_kernel(image, grid, options):
+            return native.sampling.grid_sample(image, grid, *options[1:])
+        return op(image, grid, *given)
+
+    def tangent(
+        image: Tensor, grid: Tensor, image_step: Tensor | None, grid_step: Tensor | None
+    ) -> Tensor | None:
+        total = None if image_step is None else sample(image_step, grid)
+        if grid_step is None or options[0] == NEAREST:
+            return total
+        moved = _grid_tangent(image, grid, grid_step, options)
+        if total is None:
+            return moved
+        has_room = ask.batch_levels(total) <= ask.batch_levels(moved)
+        return moved.add_(total) if has_room else moved + total
+
+    return with_tangent(sample, tangent, image, grid)
+
+
+@family.rewrite(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+def grid_sample_backward(
+    grad: Tensor, image: Tensor, grid: Tensor, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    """PyTorch's own derivative of the kernel serves plain autograd, but has no forward mode and
+    fails under nested vmap."""
+    *options, wanted = rest
+    if not ask.backward_is_differentiated(image):
+        return NotImplemented
+    return gradients(lambda x, g: interpolate(x, g, *options), (image, grid), grad, wanted)
+
+
+@family.rewrite(aten._grid_sampler_2d_cpu_fallback_backward)
+def fallback_backward(grad: Tensor, image: Tensor, grid: Tensor, *options: Any) -> Any:
+    return grid_sample_backward(grad, image, grid, *options, [True, True])
+
+
+@family.rewrite(aten.cudnn_grid_sampler_backward)
+def cudnn_backward(image: Tensor, grid: Tensor, grad: Tensor) -> Any:
+    return grid_sample_backward(grad, image, grid, *_CUDNN_OPTIONS, [True, True])
+
+
+def _grid_tangent(image: Tensor, grid: Tensor, step: Tensor, options: Options) -> Tensor:
+    # Under jacfwd, many steps share one set of slopes.
+    shares_slopes = ask.batch_levels(step) - ask.batch_levels(image) - ask.batch_levels(grid)
+    if not shares_slopes and _suits_kernel(image, grid, options):
+        return native.sampling.grid_tangent(image, grid, step, *options[1:])
+    first, *others = zip(_slopes(image, grid, options), step.unsqueeze(1).unbind(-1), strict=True)
+    total = torch.mul(*first)
+    for slope, along_axis in others:
+        total = torch.addcmul(total, slope, along_axis)
+    return total
+
+
+def _slopes(image: Tensor, grid: Tensor, options: Options) -> tuple[Tensor, ...]:
+    """The derivative of the result along each axis of the grid.
+
+    The backward kernel gives their sum over the channels, so each channel goes in as an image.
+    """
+    count, channels = image.shape[:2]
+    if options[1] != ZEROS:  # The CPU kernel reads out of bounds where padding gives it a NaN.
+        grid = torch.where(grid.abs() < 1 / torch.finfo(grid.dtype).eps, grid, _OUTSIDE)
+    planes = image.flatten(0, 1).unsqueeze(1)
+    grids = grid.unsqueeze(1).expand(-1, channels, *grid.shape[1:]).flatten(0, 1)
+    ones = torch.ones((), dtype=grid.dtype, device=grid.device).expand(grids.shape[:-1])
+    backward = aten.grid_sampler_2d_backward if image.dim() == 4 else aten.grid_sampler_3d_backward
+    slopes = backward(ones.unsqueeze(1), planes, grids, *options, [False, True])[1]
+    return slopes.unflatten(0, (count, channels)).unbind(-1)
+
+
+def _suits_kernel(image: Tensor, grid: Tensor, options: Options) -> bool:
+    return native.serves(image, grid) and native.sampling.can_sample(image.shape[2:], *options[:2])
+
+
+def _is_well_formed(op: OpOverload, image: Tensor, grid: Tensor, mode: int, padding: int) -> bool:
+    rank = image.dim()
+    return (
+        rank in _RANKS[op]
+        and (grid.dim(), grid.dtype, grid.device) == (rank, image.dtype, image.device)
+        and (grid.size(0), grid.size(-1)) == (image.size(0), rank - 2)
+        and image.is_floating_point()
+        and 0 not in image.shape[2:]
+        and mode in MODES
+        and padding in PADDINGS
+        and (mode, rank) != (BICUBIC, 5)
+    )

@@ -1,0 +1,1 @@
+"""Ops that copy, cut, join or lay out elements."""

@@ -1,0 +1,15 @@
+from batchrules.authoring import aten
+from tools.rule_examples import Call, example, rand
+
+
+@example(aten.convolution_backward.default)
+def all_gradients(op, n):
+    side = n // 4 + 2
+    tensors = rand(1, 3, side, side), rand(1, 2, 2 * side, 2 * side), rand(3, 2, 2, 2)
+    return Call(op, *tensors, [3], [2, 2], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3)
+
+
+@example(aten.convolution.default)
+def forward(op, n):
+    tensors = rand(1, 2, n // 2 + 2, n), rand(3, 2, 3, 3)
+    return Call(op, *tensors, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)

@@ -1,0 +1,55 @@
+import functools
+
+import torch
+
+from batchrules.authoring import aten
+from tools.rule_examples import Call, example, rand
+from tools.stand_ins import stand_ins
+
+
+def operands(n):
+    """The input, weight, bias, running mean and running variance."""
+    return rand(n, 2, n // 2), rand(2), rand(2), rand(2), rand(2).exp()
+
+
+def with_reserve(*args):
+    return *aten.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8)
+
+
+@example(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+@example(aten.cudnn_batch_norm, context=functools.partial(stand_ins, cudnn_batch_norm=with_reserve))
+@example(
+    aten.miopen_batch_norm,
+    context=functools.partial(stand_ins, miopen_batch_norm=aten.native_batch_norm.default),
+)
+def training(op, n):
+    return Call(op, *operands(n), True, 0.1, 1e-5)
+
+
+@example(
+    aten._batch_norm_with_update,
+    aten._batch_norm_no_update,
+    aten._native_batch_norm_legit_no_training,
+)
+def fixed_mode(op, n):
+    return Call(op, *operands(n), 0.1, 1e-5)
+
+
+@example(aten.batch_norm_backward)
+def backward(op, n):
+    x, weight, _, mean, var = operands(n)
+    reserve = torch.empty(0, dtype=torch.uint8)
+
+    def gradients(grad, x, weight):
+        centre, scale = x.mean((0, 2)), x.var((0, 2), correction=0).rsqrt()
+        return op(grad, x, weight, mean, var, centre, scale, True, 0.0, [True] * 3, reserve)
+
+    return Call(gradients, rand(*x.shape), x, weight)
+
+
+@example(aten.native_batch_norm_backward)
+def shared_data(op, n):
+    x, weight, _, mean, var = operands(n)
+    grad, unsaved = rand(*x.shape), x.new_empty(0)
+    options = unsaved, unsaved, False, 1e-5, [True] * 3
+    return Call(lambda *vectors: op(grad, x, *vectors, *options), weight, mean, var)

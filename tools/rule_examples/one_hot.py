@@ -1,9 +1,0 @@
-import torch
-
-from batchrules.core.ops import aten
-from tools.rule_examples import Call, example
-
-
-@example(aten.one_hot)
-def labels(op, n):
-    return Call(op, torch.randint(n, (n,)), n)

@@ -1,0 +1,9 @@
+from torch.func import jvp
+
+from batchrules.authoring import aten
+from tools.rule_examples import Call, example, rand
+
+
+@example(aten.clone)
+def written_to_under_jvp(op, n):
+    return Call(lambda x, t: jvp(lambda x: op(x).sin_(), (x,), (t,)), rand(n, n), rand(n, n))
