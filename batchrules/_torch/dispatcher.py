@@ -30,6 +30,8 @@ _retired: collections.deque[Any] = collections.deque(maxlen=8192)
 
 # The ops whose only batching kernel is an ``Override``.
 _lacking_own_rule: set[OpOverload] = set()
+# The names that the dispatcher knows from a ``Tripwire``, if from nothing else.
+_tripwired: set[str] = set()
 
 
 class Override:
@@ -76,12 +78,14 @@ class Tripwire:
         hide_from_dynamo(kernel)
         self._library = _C._dispatch_library("IMPL", name.partition("::")[0], "", __file__, 0)
         self._library.impl(name, REWRITE_KEY, kernel, True)
-        key = getattr(_C.DispatchKey, REWRITE_KEY)
-        self._kernel = _C._dispatch_get_computed_kernel_for_dispatch_key(name, key)
+        self._name = name
+        _tripwired.add(name)
 
     def remove(self) -> None:
-        retire([self._kernel])
+        if is_defined(self._name):  # Its kernel may be running.
+            retire([torch.library.get_kernel(op_named(self._name), REWRITE_KEY)])
         self._library.reset()
+        _tripwired.discard(self._name)
 
 
 def _ahead_of_rules(op: OpOverload, make_kernel: Callable[[Kernel], Kernel]) -> Kernel:
@@ -135,13 +139,17 @@ def is_dispatched(op: OpOverload) -> bool:
 
 
 def all_op_names() -> list[str]:
-    return _C._dispatch_get_all_op_names()
+    undefined = {name for name in _tripwired.copy() if not is_defined(name)}
+    return [name for name in _C._dispatch_get_all_op_names() if name not in undefined]
 
 
 def is_defined(name: str) -> bool:
     """False for the name of an op that has a kernel but no schema."""
-    namespace, _, rest = name.partition("::")
-    return hasattr(getattr(torch.ops, namespace), rest.partition(".")[0])
+    try:
+        op_named(name)
+    except AttributeError:
+        return False
+    return True
 
 
 def has_ops(namespace: str) -> bool:

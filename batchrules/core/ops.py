@@ -77,7 +77,7 @@ def short_name(name: str) -> str:
 
 def suggest(name: str, others: Iterable[str] = ()) -> str:
     """A sentence that offers op names, and ``others``, near a misspelt one; or ""."""
-    known = set(map(short_name, dispatcher.all_op_names())).union(others) - {short_name(name)}
+    known = set(map(short_name, dispatcher.all_op_names())).union(others)
     near = difflib.get_close_matches(short_name(name), known)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
