@@ -1,0 +1,228 @@
+"""A stack that is a sum of terms, and the guard that keeps its norms true where they cancel.
+
+Let ``a`` be the norm that a sample would have if no position cancelled another, and ``r`` its real
+norm. With a unit of rounding ``u``, Gram matrices give ``r**2`` to about ``u * a**2``, and a
+weighted sum carries an error of about ``u * a`` for that sample. So a large ``a / r`` spoils first
+the norm, and then the sum, which could hold far more of the sample than its norm admits.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batchrules._torch import subclasses
+from batchrules.factored import terms
+from batchrules.factored.stacks import Stack, squares_of, working_dtype
+from batchrules.factored.terms import Index, Lookup, Outer, Shared, Term
+
+# Beyond this a / r, the Gram matrices are made again in float64.
+_DOUBTFUL = 2**5
+# Beyond this, the sample is made dense in float64, alike for its norm and for every sum.
+_FRAGILE = 2**9
+# A norm below this may have lost its square to underflow.
+_FLOOR = {torch.float32: 1e-15, torch.float64: 1e-150}
+# Writing and reading a dense entry costs about as much as this many multiplications.
+ENTRY_COST = 48
+
+
+class Measure(NamedTuple):
+    """One entry per sample."""
+
+    squares: Tensor
+    is_doubtful: Tensor
+    is_fragile: Tensor
+
+
+class Sum(Stack):
+    def __init__(
+        self, parts: Sequence[Term], count: int, shape: tuple[int, ...], device: torch.device
+    ) -> None:
+        self.parts, self.count, self.shape, self.device = tuple(parts), count, shape, device
+        self.dtype = working_dtype(*(term.dtype for term in parts))
+        # Holds the measure once it is taken. A transpose has the same one.
+        self._measured: list[Measure] = []
+
+    @classmethod
+    def of_samples(cls, sums: Sequence[Sum]) -> Sum:
+        """Sums of one ``structure``, one after the other."""
+        columns = zip(*(each.terms for each in sums), strict=True)
+        joined = [terms.concatenated(column, dim=0) for column in columns]
+        result = cls(joined, sum(each.count for each in sums), sums[0].shape, sums[0].device)
+        if all(each._measured for each in sums):
+            fields = zip(*(each.measure for each in sums), strict=True)
+            result._measured.append(Measure(*map(torch.cat, fields)))
+        return result
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        """Merged when first used, so that a weight used at each of many steps is copied once."""
+        self.parts = terms.merged(self.parts)
+        return self.parts
+
+    @property
+    def structure(self) -> tuple[object, ...]:
+        return tuple(
+            id(term.right) if isinstance(term, Shared) else (term.left.shape[1:], term.dtype)
+            for term in self.terms
+        )
+
+    @property
+    def positions(self) -> int:
+        return sum(term.left.size(2) for term in self.parts if isinstance(term, Outer))
+
+    @property
+    def is_thin(self) -> bool:
+        held = sum(term.left.numel() + term.right.numel() for term in self.parts)
+        return held < self.count * math.prod(self.shape)
+
+    def equals(self, other: Sum) -> bool:
+        if self._measured is other._measured and self.parts is other.parts:
+            return True
+        mine, theirs = ([t for term in s.terms for t in term[:2]] for s in (self, other))
+        return len(mine) == len(theirs) and all(
+            a is b or (a.dtype == b.dtype and torch.equal(a, b))
+            for a, b in zip(mine, theirs, strict=True)
+        )
+
+    def take(self, rows: Index) -> Sum:
+        count = len(range(self.count)[rows]) if isinstance(rows, slice) else len(rows)
+        result = Sum([term.take(rows) for term in self.terms], count, self.shape, self.device)
+        result._measured += [Measure(*(field[rows] for field in m)) for m in self._measured]
+        return result
+
+    def pick(self, side: int, index: Tensor) -> Sum:
+        shape = (*self.shape[:side], len(index), *self.shape[side + 1 :])
+        return Sum([term.pick(side, index) for term in self.terms], self.count, shape, self.device)
+
+    def transposed(self) -> Sum:
+        groups, m, n = self.shape
+        result = Sum([t.transposed() for t in self.parts], self.count, (groups, n, m), self.device)
+        result._measured = self._measured
+        return result
+
+    def widened(self) -> Sum:
+        return Sum(self.cast(torch.float64), self.count, self.shape, self.device)
+
+    def folded(self, count: int) -> Sum:
+        return Sum([term.folded(count) for term in self.terms], count, self.shape, self.device)
+
+    def times(self, scale: Tensor) -> Sum:
+        """With the scale multiplied into the factors, whose rounding must not undo a cancelling."""
+        dtype = torch.float64 if self._fragile_samples() else self.dtype
+        scaled = [term.scaled(scale.to(dtype)) for term in self.cast(dtype)]
+        return Sum(scaled, self.count, self.shape, self.device)
+
+    def cast(self, dtype: torch.dtype) -> list[Term]:
+        return [term.to(dtype) for term in self.terms]
+
+    def dense(self) -> Tensor:
+        result = self._unguarded_dense(self.dtype)
+        for sample in self._fragile_samples():
+            result[sample] = self._exact(sample)[0]
+        return result
+
+    def chunks(self, fewest: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        self._fragile_samples()  # Once, and not in every chunk.
+        return super().chunks(fewest)
+
+    def squares(self) -> Tensor:
+        return self.measure.squares.clone()
+
+    def totals(self) -> Tensor:
+        total = self.zeros(self.count)
+        for term in self.cast(self.dtype):
+            if isinstance(term, Shared):
+                total += term.left * term.right.sum()
+            else:
+                left = term.left.sum(3) if isinstance(term, Outer) else 1
+                total += (left * term.right.sum(3)).sum((1, 2))
+        return total
+
+    def combine(self, weights: Tensor) -> Tensor:
+        if not self._has_cheap_products(len(weights)):
+            return super().combine(weights)
+        if fragile := self._fragile_samples():
+            (sound,) = torch.where(~self.measure.is_fragile)
+            total = self.zeros(len(weights), *self.shape)
+            if len(sound):
+                total = self.take(sound).combine(weights[:, sound])
+            for sample in fragile:
+                total += weights[:, sample].view(-1, 1, 1, 1) * self._exact(sample)
+            return total
+        cast, sums = self.cast(self.dtype), []
+        for row in weights.to(self.dtype):
+            into = None
+            for term in cast:
+                into = term.combine(row, into)
+            sums.append(self.zeros(*self.shape) if into is None else into)
+        return sums[0][None] if len(sums) == 1 else torch.stack(sums)
+
+    def project(self, directions: Tensor) -> Tensor:
+        if not self._has_cheap_products(len(directions)):
+            return super().project(directions)
+        result = self.zeros(self.count, len(directions))
+        for term in self.cast(self.dtype):
+            for column, direction in zip(result.T, directions, strict=True):
+                column += term.project(direction.to(self.dtype))
+        return result
+
+    @property
+    def measure(self) -> Measure:
+        if not self._measured:
+            self._measured.append(self._measure())
+        return self._measured[0]
+
+    def _measure(self) -> Measure:
+        dtype = torch.float64 if subclasses.rounds_float32_products() else self.dtype
+        squares, most = self._from_grams(dtype)
+        is_sound = (most <= _DOUBTFUL**2 * squares) & (squares < math.inf)
+        is_doubtful = ~(is_sound & (squares > _FLOOR[dtype] ** 2))
+        is_fragile = torch.zeros_like(is_doubtful)
+        (doubtful,) = torch.where(is_doubtful)
+        if len(doubtful):
+            again, most = self.take(doubtful)._from_grams(torch.float64)
+            # The slack is for the samples whose factors are zero, which need no care.
+            is_sound = (most <= _FRAGILE**2 * again + 1e-200) & (again < math.inf)
+            squares[doubtful], is_fragile[doubtful] = again.clamp(min=0), ~is_sound
+            for sample in doubtful[~is_sound].tolist():
+                squares[sample] = squares_of(self._exact(sample))[0]
+        return Measure(squares, is_doubtful, is_fragile)
+
+    def _from_grams(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each sample's ``r**2`` and ``a**2``."""
+        cast = self.cast(dtype)
+        squares, most = torch.zeros(2, self.count, dtype=torch.float64, device=self.device)
+        for term in cast:
+            most += term.magnitude(_FLOOR[dtype])
+            if isinstance(term, Lookup):
+                samples, _, entries = term.coalesced()
+                squares.index_add_(0, samples, entries.square_().sum(1).double())
+            else:
+                squares += terms.inner(term, term, self.count).flatten()
+        for a, b in itertools.combinations(cast, 2):
+            squares.add_(terms.inner(a, b, self.count).flatten(), alpha=2)
+        return squares, most.square()
+
+    def _fragile_samples(self) -> list[int]:
+        if not self.parts or (len(self.parts) == 1 and self.positions == 1):
+            return []  # One outer product has nothing to cancel against.
+        return torch.where(self.measure.is_fragile)[0].tolist()
+
+    def _exact(self, sample: int) -> Tensor:
+        return self.take(torch.tensor([sample], device=self.device))._unguarded_dense(torch.float64)
+
+    def _unguarded_dense(self, dtype: torch.dtype) -> Tensor:
+        into = None
+        for term in self.cast(dtype):
+            into = term.dense(into)
+        return self.zeros(self.count, *self.shape).to(dtype) if into is None else into
+
+    def _has_cheap_products(self, count: int) -> bool:
+        """Whether ``count`` products with the factors cost less than making the samples dense."""
+        return (count - 1) * self.positions <= ENTRY_COST

@@ -1,0 +1,233 @@
+"""The factors. A term stands for one (groups, m, n) matrix per sample, and is never written to.
+
+``dense`` and ``combine`` add to ``into``, or make a new tensor if that is None.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+# Some of the samples, or some of the entries along one side.
+Index = Tensor | slice
+GROUPS, LEFT, RIGHT = range(3)
+
+
+class Unfit(Exception):
+    """The factors cannot serve this call. The op then runs on dense tensors."""
+
+
+class Outer(NamedTuple):
+    """The sum over positions of the outer product of ``left`` and ``right``."""
+
+    left: Tensor  # (samples, groups, positions, m)
+    right: Tensor  # (samples, groups, positions, n)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.promote_types(self.left.dtype, self.right.dtype)
+
+    def to(self, dtype: torch.dtype) -> Outer:
+        return Outer(self.left.to(dtype), self.right.to(dtype))
+
+    def take(self, rows: Index) -> Outer:
+        return Outer(self.left[rows], self.right[rows])
+
+    def scaled(self, scale: Tensor) -> Outer:
+        scale = scale.view(-1, 1, 1, 1)
+        if self.left.size(3) < self.right.size(3):
+            return Outer(self.left * scale, self.right)
+        return Outer(self.left, self.right * scale)
+
+    def folded(self, count: int) -> Outer:
+        return Outer(_folded(self.left, count), _folded(self.right, count))
+
+    def pick(self, side: int, index: Tensor) -> Outer:
+        left, right = self
+        if side == GROUPS:
+            return Outer(left[:, index], right[:, index])
+        return Outer(left[..., index], right) if side == LEFT else Outer(left, right[..., index])
+
+    def transposed(self) -> Outer:
+        return Outer(self.right, self.left)
+
+    def dense(self, into: Tensor | None) -> Tensor:
+        left, right = self.left.mT, self.right
+        if into is not None:
+            into.flatten(0, 1).baddbmm_(left.flatten(0, 1), right.flatten(0, 1))
+            return into
+        return (left * right).contiguous() if right.size(2) == 1 else left @ right
+
+    def combine(self, weights: Tensor, into: Tensor | None) -> Tensor:
+        left, right = (factor[0] for factor in self.scaled(weights).folded(1))
+        return left.mT @ right if into is None else into.baddbmm_(left.mT, right)
+
+    def project(self, direction: Tensor) -> Tensor:
+        if self.left.size(3) < self.right.size(3):
+            return self.transposed().project(direction.mT)
+        left, right = (factor[0] for factor in self.folded(1))
+        return (left @ direction).mul_(right).view(len(left), len(self.left), -1).sum((0, 2))
+
+    def magnitude(self, floor: float) -> Tensor:
+        """The norm that each sample would have if no position cancelled another."""
+        left, right = (vector_norm(factor, dim=3).add_(floor) for factor in self)
+        return vector_norm(left.mul_(right).sum(2), dim=1)
+
+
+class Lookup(NamedTuple):
+    """An ``Outer`` whose left factor is one-hot: each position adds to one row of a table."""
+
+    left: Tensor  # (samples, 1, positions), the rows
+    right: Tensor  # (samples, 1, positions, n)
+    height: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.right.dtype
+
+    def to(self, dtype: torch.dtype) -> Lookup:
+        return self._replace(right=self.right.to(dtype))
+
+    def take(self, rows: Index) -> Lookup:
+        return Lookup(self.left[rows], self.right[rows], self.height)
+
+    def scaled(self, scale: Tensor) -> Lookup:
+        return self._replace(right=self.right * scale.view(-1, 1, 1, 1))
+
+    def folded(self, count: int) -> Lookup:
+        return Lookup(_folded(self.left, count), _folded(self.right, count), self.height)
+
+    def pick(self, side: int, index: Tensor) -> Lookup:
+        if side == RIGHT:
+            return self._replace(right=self.right[..., index])
+        renumbered = index.new_full((self.height,), -1)
+        renumbered[index] = torch.arange(len(index), device=index.device)
+        rows = renumbered[self.left]
+        return Lookup(rows.clamp(min=0), self.right.masked_fill(rows[..., None] < 0, 0), len(index))
+
+    def transposed(self) -> Lookup:
+        raise Unfit
+
+    def dense(self, into: Tensor | None) -> Tensor:
+        count, _, _, width = self.right.shape
+        if into is None:
+            into = self.right.new_zeros(count, 1, self.height, width)
+        into.view(-1, width).index_add_(0, self._places(), self.right.flatten(0, 2))
+        return into
+
+    def combine(self, weights: Tensor, into: Tensor | None) -> Tensor:
+        return self.scaled(weights).folded(1).dense(None if into is None else into[None])[0]
+
+    def project(self, direction: Tensor) -> Tensor:
+        return direction[0][self.left].mul_(self.right).sum((1, 2, 3))
+
+    def magnitude(self, floor: float) -> Tensor:
+        return vector_norm(self.right, dim=3).add_(floor).sum((1, 2))
+
+    def coalesced(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The sample, the row and the entries of each row that was looked up."""
+        places, slots = self._places().unique(return_inverse=True)
+        entries = self.right.new_zeros(len(places), self.right.size(3))
+        entries.index_add_(0, slots, self.right.flatten(0, 2))
+        return places // self.height, places % self.height, entries
+
+    def _places(self) -> Tensor:
+        samples = torch.arange(len(self.left), device=self.left.device)
+        return (self.left + self.height * samples.view(-1, 1, 1)).flatten()
+
+
+class Shared(NamedTuple):
+    """One dense matrix, of which each sample has some amount: weight decay, or a mean."""
+
+    left: Tensor  # (samples,), the amounts
+    right: Tensor  # (groups, m, n)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.right.dtype
+
+    def to(self, dtype: torch.dtype) -> Shared:
+        return Shared(self.left.to(dtype), self.right.to(dtype))
+
+    def take(self, rows: Index) -> Shared:
+        return Shared(self.left[rows], self.right)
+
+    def scaled(self, scale: Tensor) -> Shared:
+        return Shared(self.left * scale, self.right)
+
+    def folded(self, count: int) -> Shared:
+        return Shared(self.left.reshape(count, -1).sum(1), self.right)
+
+    def pick(self, side: int, index: Tensor) -> Shared:
+        return Shared(self.left, self.right.index_select(side, index))
+
+    def transposed(self) -> Shared:
+        return Shared(self.left, self.right.mT)
+
+    def dense(self, into: Tensor | None) -> Tensor:
+        amounts = self.left.view(-1, 1, 1, 1)
+        if into is None:
+            return (amounts * self.right).contiguous()
+        return into.addcmul_(amounts, self.right)
+
+    def combine(self, weights: Tensor, into: Tensor | None) -> Tensor:
+        return self.scaled(weights).folded(1).dense(None if into is None else into[None])[0]
+
+    def project(self, direction: Tensor) -> Tensor:
+        return self.left * (self.right * direction).sum()
+
+    def magnitude(self, floor: float) -> Tensor:
+        return self.left.abs() * (vector_norm(self.right) + floor)
+
+
+Term = Outer | Lookup | Shared
+
+
+def merged(terms: Sequence[Term]) -> tuple[Term, ...]:
+    """The same sum, in at most one ``Outer`` and one ``Lookup``."""
+    result: list[Term] = []
+    for kind in (Outer, Lookup):
+        alike = [term for term in terms if type(term) is kind]
+        result += [concatenated(alike, dim=2)] if alike else []
+    return (*result, *(term for term in terms if isinstance(term, Shared)))
+
+
+def concatenated(terms: Sequence[Term], dim: int) -> Term:
+    """Terms of one kind, joined along the samples (0) or the positions (2)."""
+    first = terms[0]
+    if len(terms) == 1:
+        return first
+    left = torch.cat([term.left for term in terms], dim)
+    if isinstance(first, Shared):
+        return Shared(left, first.right)
+    return first._replace(left=left, right=torch.cat([term.right for term in terms], dim))
+
+
+def inner(a: Term, b: Term, pairs: int) -> Tensor:
+    """Cut the samples of each into ``pairs`` runs. All inner products between matching runs."""
+    if isinstance(b, Shared):
+        return a.project(b.right).view(pairs, -1, 1) * b.left.view(pairs, 1, -1)
+    if isinstance(a, Shared) or (isinstance(a, Lookup) and isinstance(b, Outer)):
+        return inner(b, a, pairs).mT
+    left, other = _folded(a.left, pairs), _folded(b.left, pairs)
+    products = _folded(a.right, pairs) @ _folded(b.right, pairs).mT
+    if isinstance(b, Outer):
+        products *= left @ other.mT
+    elif isinstance(a, Outer):
+        products *= left.gather(3, other[:, :, None].expand_as(products))
+    else:
+        products *= left[..., None] == other[:, :, None]
+    sizes = itertools.chain(*((len(t.left) // pairs, t.left.size(2)) for t in (a, b)))
+    return products.view(pairs, -1, *sizes).sum((1, 3, 5))
+
+
+def _folded(factor: Tensor, count: int) -> Tensor:
+    """Runs of adjacent samples become ``count`` samples of more positions."""
+    if count == len(factor):
+        return factor
+    return torch.unflatten(factor, 0, (count, -1)).transpose(1, 2).flatten(2, 3)
