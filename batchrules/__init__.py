@@ -7,6 +7,8 @@ from batchrules.core.dispatch import install, installed, uninstall
 from batchrules.core.registry import rewrite, rule
 from batchrules.diagnosis.recorder import explain
 from batchrules.diagnosis.strict import strict
+from batchrules.factored import layers as _layers  # noqa: F401
+from batchrules.factored.scope import factored
 from batchrules.programs.sequential import sequential
 from batchrules.testing.checks import check
 from batchrules.testing.reference import loop
@@ -16,6 +18,7 @@ __all__ = [
     "authoring",
     "check",
     "explain",
+    "factored",
     "install",
     "installed",
     "load_cpp",

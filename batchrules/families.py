@@ -5,7 +5,9 @@ them all. A name that has been released stays, and keeps its ops.
 """
 
 FAMILIES = (
-    # First, those that correct a call and make it again, for the others to serve.
+    # It answers only inside ``batchrules.factored()``, and must be asked before any dense rule.
+    "factored",
+    # Then those that correct a call and make it again, for the others to serve.
     "mixed_precision",
     "saved_statistics",
     # Then those that serve their ops in their own way. A new family usually belongs here.

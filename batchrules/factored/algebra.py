@@ -16,6 +16,8 @@ from batchrules.factored.terms import Index, Lookup, Outer, Shared, Unfit
 
 # The most entries that one weight's gradients may take, dense, on the way to their Gram matrix.
 _MOST_FOR_GRAM = 2**24
+# Waiting entrywise ops are done again by all that read their result, so few may pile up.
+_DEEPEST = 2
 
 
 class Product(Stack):
@@ -24,6 +26,7 @@ class Product(Stack):
     def __init__(self, a: Stack, b: Stack) -> None:
         self.a, self.b = a, b
         self._resemble(a, b)
+        self.depth += 1
 
     def take(self, rows: Index) -> Stack:
         return self._map(lambda stack: stack.take(rows))
@@ -44,12 +47,14 @@ class Product(Stack):
         return values.mul_(values if self.a is self.b else self.b.dense())
 
     def totals(self) -> Tensor:
-        return inner(self.a, self.b, self.count).flatten()
+        if self.a is self.b:
+            return self.a.squares()
+        if isinstance(self.a, Sum) and isinstance(self.b, Sum):
+            return inner(self.a, self.b, self.count).flatten()
+        return super().totals()
 
     def combine(self, weights: Tensor) -> Tensor:
         a, b = (term and term.to(self.dtype) for term in map(_only_term, (self.a, self.b)))
-        if isinstance(b, Shared):
-            return self.a.combine(weights * b.left).to(self.dtype).mul_(b.right)
         if isinstance(a, Outer) and isinstance(b, Outer) and a.left.size(2) == b.left.size(2) == 1:
             product = Outer(a.left * b.left, a.right * b.right)
             return Sum([product], self.count, self.shape, self.device).combine(weights)
@@ -70,6 +75,7 @@ class Absolute(Stack):
     def __init__(self, base: Stack) -> None:
         self.base = base
         self._resemble(base)
+        self.depth += 1
 
     def take(self, rows: Index) -> Stack:
         return Absolute(self.base.take(rows))
@@ -93,6 +99,8 @@ class Absolute(Stack):
 def add(a: Stack, b: Stack) -> Stack:
     if isinstance(a, Groups) or isinstance(b, Groups):
         return _by_group(add, a, b)
+    if a.depth or b.depth:
+        raise Unfit
     a, b = _scale_absorbed(a), _scale_absorbed(b)
     if isinstance(a, Sum) and isinstance(b, Sum):
         return _cheaper_of(Sum(a.parts + b.parts, a.count, a.shape, a.device))
@@ -110,13 +118,46 @@ def multiply(a: Stack, b: Stack) -> Stack:
     product: Stack
     if isinstance(a, Absolute) and isinstance(b, Absolute) and a.base is b.base:
         product = multiply(a.base, a.base)
-    elif isinstance(a, Sum | Dense) and isinstance(b, Sum | Dense):
+    elif max(a.depth, b.depth) < _DEEPEST:
         product = Product(a, a if _are_equal(a, b) else b)
     else:
         raise Unfit
     for scale in (first, second):
         product = product if scale is None else product.scaled(scale)
     return product
+
+
+def absolute(stack: Stack) -> Stack:
+    if stack.depth >= _DEEPEST:
+        raise Unfit
+    return Absolute(stack)
+
+
+def mapped(stack: Stack, basis: Tensor, on_left: bool) -> Stack:
+    """Each matrix with its left or its right side taken to another basis, of shape (old, new)."""
+    if isinstance(stack, Groups):
+        return Groups([mapped(part, basis, on_left) for part in stack.parts], stack.places)
+    base, scale = unscaled(stack)
+    if not isinstance(base, Sum):
+        raise Unfit
+    groups, m, n = base.shape
+    shape = (groups, basis.size(1), n) if on_left else (groups, m, basis.size(1))
+    dtype = base.safe_dtype
+    parts = [term.mapped(basis.to(dtype), on_left) for term in base.cast(dtype)]
+    result = _cheaper_of(Sum(parts, base.count, shape, base.device))
+    return result if scale is None else result.scaled(scale)
+
+
+def side_sums(stack: Stack, of_rows: bool) -> Tensor | None:
+    """The sum of each row or each column of each sample, if it has a sound closed form."""
+    base, scale = unscaled(stack)
+    sums = None
+    if isinstance(base, Sum):
+        ones = base.zeros(base.shape[2 if of_rows else 1], 1) + 1
+        sums = mapped(base, ones, on_left=not of_rows).dense().flatten(1)
+    elif isinstance(base, Product) and base.a is base.b and isinstance(base.a, Sum):
+        sums = base.a.side_squares(of_rows)
+    return sums if sums is None or scale is None else sums * scale[:, None]
 
 
 def inner(a: Stack, b: Stack, pairs: int) -> Tensor:
@@ -253,8 +294,12 @@ def _concatenated(stacks: Sequence[Stack]) -> Stack:
     elif isinstance(bases[0], Dense):
         result = Dense(torch.cat([base.values for base in bases]))
     else:  # One stack, several times over.
-        return stacks[0].take(torch.arange(bases[0].count, device=bases[0].device).repeat(len(bases)))
+        return stacks[0].take(
+            torch.arange(bases[0].count, device=bases[0].device).repeat(len(bases))
+        )
     if all(scale is None for scale in scales):
         return result
     ones = (base.zeros(base.count).double() + 1 for base in bases)
-    return result.scaled(torch.cat([o if s is None else s for o, s in zip(ones, scales, strict=True)]))
+    return result.scaled(
+        torch.cat([o if s is None else s for o, s in zip(ones, scales, strict=True)])
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,10 +46,15 @@ class Form(NamedTuple):
         strides = {}
         for over_samples in (True, False):
             own = [i for i, axis in enumerate(self.axes) if axis.over_samples == over_samples]
-            strides |= dict(zip(own, places.contiguous([self.axes[i].size for i in own]), strict=True))
+            strides |= dict(
+                zip(own, places.contiguous([self.axes[i].size for i in own]), strict=True)
+            )
         rows = tuple(strides[i] for i in order if self.axes[i].over_samples)
         columns = tuple(strides[i] for i in order if not self.axes[i].over_samples)
         return self.matrix.viewed(rows, 0, columns, 0)
+
+    def matrix_with_last(self, dims: Container[int]) -> Matrix:
+        return self.matrix_by(sorted(range(len(self.axes)), key=lambda i: self.axes[i].dim in dims))
 
     def stored(self, dims: Sequence[int]) -> Stored:
         """As it would lie in memory with these dims outermost first."""
@@ -92,6 +97,10 @@ class Stored(NamedTuple):
 
     matrix: Matrix
     run: int
+
+    @property
+    def size(self) -> int:
+        return self.matrix.height * self.matrix.width
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         rows = self.matrix.dense(dtype)

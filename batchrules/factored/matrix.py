@@ -55,6 +55,16 @@ class Matrix(NamedTuple):
     def take(self, rows: Tensor) -> Matrix:
         return self.map(lambda stack: stack.take(rows), len(rows))
 
+    def rows(self, start: int, count: int) -> Matrix:
+        return self.map(lambda stack: stack.take(slice(start, start + count)), count)
+
+    def as_one(self, shape: tuple[int, int]) -> tuple[Stack, bool] | None:
+        """If each row is one weight's matrix of this shape: its stack, and whether transposed."""
+        whole = Place.whole((1, *shape))
+        if len(self.blocks) == 1 and self.blocks[0].place in (whole, whole.transposed()):
+            return self.blocks[0].stack, self.blocks[0].place != whole
+        return None
+
     def viewed(self, rows: Modes, row: int, columns: Modes, column: int) -> Matrix:
         """Like ``as_strided``, on the rows from ``row`` and on the columns from ``column``."""
         result = self
@@ -65,7 +75,10 @@ class Matrix(NamedTuple):
             return result
         count = math.prod(size for size, _ in rows)
         if places.is_whole(rows, count):
-            return result.map(lambda stack: stack.take(slice(row, row + count)), count)
+            return result.rows(row, count)
+        # Repeating the factors of a narrow slice would take more memory than its entries do.
+        if count > self.height and not all(stack.is_thin for stack, _ in result.blocks):
+            raise Unfit
         return result.take(strided_numbers(rows, row, self.device))
 
     def moved(self, windows: Sequence[Window], width: int, offset: int = 0) -> Matrix:
@@ -162,7 +175,9 @@ def strided_numbers(modes: Modes, start: int, device: torch.device) -> Tensor:
 
 
 def _pliancy(block: Block) -> int:
-    return 2 if isinstance(unscaled(block.stack)[0], Dense) else 0 if block.place.is_transposed else 1
+    return (
+        2 if isinstance(unscaled(block.stack)[0], Dense) else 0 if block.place.is_transposed else 1
+    )
 
 
 def _stack_at(place: Place, block: Block | None, matrix: Matrix) -> Stack:

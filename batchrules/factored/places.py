@@ -125,7 +125,10 @@ def _cut(modes: Sequence[Mode], start: int, length: int) -> tuple[int, list[Cut]
     cuts = [Cut(size, 0, size) for size, _ in modes]
     for i, (size, step) in enumerate(modes):
         inner = reach(modes[i + 1 :])
-        first, last = max(0, -((start + inner) // step)), min(size - 1, (length - 1 - start) // step)
+        first, last = (
+            max(0, -((start + inner) // step)),
+            min(size - 1, (length - 1 - start) // step),
+        )
         if first > last:
             return None
         start += first * step

@@ -25,6 +25,13 @@ class Stack(abc.ABC):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    # How many entrywise ops wait to be done, one on the result of the other.
+    depth = 0
+
+    @property
+    def is_thin(self) -> bool:
+        """False if its factors hold more numbers than its entries."""
+        return True
 
     @abc.abstractmethod
     def take(self, rows: Index) -> Stack:
@@ -89,6 +96,7 @@ class Stack(abc.ABC):
     def _resemble(self, *others: Stack) -> None:
         self.count, self.shape, self.device = others[0].count, others[0].shape, others[0].device
         self.dtype = working_dtype(*(other.dtype for other in others))
+        self.depth = max(other.depth for other in others)
 
 
 class Dense(Stack):
@@ -127,6 +135,10 @@ class Scaled(Stack):
 
     def take(self, rows: Index) -> Stack:
         return Scaled(self.base.take(rows), self.scale[rows])
+
+    @property
+    def is_thin(self) -> bool:
+        return self.base.is_thin
 
     def pick(self, side: int, index: Tensor) -> Stack:
         return Scaled(self.base.pick(side, index), self.scale)

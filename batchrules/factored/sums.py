@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from batchrules._torch import subclasses
+from batchrules._torch import wrappers
 from batchrules.factored import terms
 from batchrules.factored.stacks import Stack, squares_of, working_dtype
 from batchrules.factored.terms import Index, Lookup, Outer, Shared, Term
@@ -25,6 +25,8 @@ from batchrules.factored.terms import Index, Lookup, Outer, Shared, Term
 _DOUBTFUL = 2**5
 # Beyond this, the sample is made dense in float64, alike for its norm and for every sum.
 _FRAGILE = 2**9
+# One row in this many is read to bound a dense sample's norm from below.
+_SPOT_CHECK = 32
 # A norm below this may have lost its square to underflow.
 _FLOOR = {torch.float32: 1e-15, torch.float64: 1e-150}
 # Writing and reading a dense entry costs about as much as this many multiplications.
@@ -81,6 +83,11 @@ class Sum(Stack):
         held = sum(term.left.numel() + term.right.numel() for term in self.parts)
         return held < self.count * math.prod(self.shape)
 
+    @property
+    def safe_dtype(self) -> torch.dtype:
+        """In which to change the factors, whose rounding must not undo a cancelling."""
+        return torch.float64 if self._fragile_samples() else self.dtype
+
     def equals(self, other: Sum) -> bool:
         if self._measured is other._measured and self.parts is other.parts:
             return True
@@ -113,8 +120,8 @@ class Sum(Stack):
         return Sum([term.folded(count) for term in self.terms], count, self.shape, self.device)
 
     def times(self, scale: Tensor) -> Sum:
-        """With the scale multiplied into the factors, whose rounding must not undo a cancelling."""
-        dtype = torch.float64 if self._fragile_samples() else self.dtype
+        """With the scale multiplied into the factors."""
+        dtype = self.safe_dtype
         scaled = [term.scaled(scale.to(dtype)) for term in self.cast(dtype)]
         return Sum(scaled, self.count, self.shape, self.device)
 
@@ -123,16 +130,25 @@ class Sum(Stack):
 
     def dense(self) -> Tensor:
         result = self._unguarded_dense(self.dtype)
-        for sample in self._fragile_samples():
-            result[sample] = self._exact(sample)[0]
+        if self._can_cancel and (self._measured or not self._is_plainly_sound(result)):
+            for sample in self._fragile_samples():
+                result[sample] = self._exact(sample)[0]
         return result
-
-    def chunks(self, fewest: int = 1) -> Iterator[tuple[slice, Tensor]]:
-        self._fragile_samples()  # Once, and not in every chunk.
-        return super().chunks(fewest)
 
     def squares(self) -> Tensor:
         return self.measure.squares.clone()
+
+    def side_squares(self, of_rows: bool) -> Tensor | None:
+        """The squared norm of each row or each column, unless the Gram sums may have cancelled."""
+        (term, *others), dtype = self.terms or [None], self._gram_dtype
+        if others or not isinstance(term, Outer):
+            return None
+        kept, gone = (term if of_rows else term.transposed()).to(dtype)
+        squares = (gone @ gone.mT @ kept).mul_(kept).sum(2)
+        lengths = torch.linalg.vector_norm(gone, dim=3, keepdim=True).add_(_FLOOR[dtype])
+        most = (lengths.mT @ kept.abs())[:, :, 0].square_()
+        is_sound = (most <= _DOUBTFUL**2 * squares) & (squares < math.inf)
+        return squares.flatten(1) if is_sound.all() else None
 
     def totals(self) -> Tensor:
         total = self.zeros(self.count)
@@ -178,8 +194,12 @@ class Sum(Stack):
             self._measured.append(self._measure())
         return self._measured[0]
 
+    @property
+    def _gram_dtype(self) -> torch.dtype:
+        return torch.float64 if wrappers.rounds_float32_products(self.device) else self.dtype
+
     def _measure(self) -> Measure:
-        dtype = torch.float64 if subclasses.rounds_float32_products() else self.dtype
+        dtype = self._gram_dtype
         squares, most = self._from_grams(dtype)
         is_sound = (most <= _DOUBTFUL**2 * squares) & (squares < math.inf)
         is_doubtful = ~(is_sound & (squares > _FLOOR[dtype] ** 2))
@@ -210,9 +230,17 @@ class Sum(Stack):
         return squares, most.square()
 
     def _fragile_samples(self) -> list[int]:
-        if not self.parts or (len(self.parts) == 1 and self.positions == 1):
-            return []  # One outer product has nothing to cancel against.
-        return torch.where(self.measure.is_fragile)[0].tolist()
+        return torch.where(self.measure.is_fragile)[0].tolist() if self._can_cancel else []
+
+    @property
+    def _can_cancel(self) -> bool:
+        return bool(self.parts) and not (len(self.parts) == 1 and self.positions == 1)
+
+    def _is_plainly_sound(self, dense: Tensor) -> bool:
+        """A few rows are nearly always enough to show that, at no cost of Gram matrices."""
+        least = torch.linalg.vector_norm(dense[:, :, ::_SPOT_CHECK], dim=(1, 2, 3))
+        most = sum(term.magnitude(_FLOOR[self.dtype]) for term in self.cast(self.dtype))
+        return bool(((most <= _FRAGILE * least) & (least < math.inf)).all())
 
     def _exact(self, sample: int) -> Tensor:
         return self.take(torch.tensor([sample], device=self.device))._unguarded_dense(torch.float64)

@@ -56,6 +56,10 @@ class Outer(NamedTuple):
     def transposed(self) -> Outer:
         return Outer(self.right, self.left)
 
+    def mapped(self, basis: Tensor, on_left: bool) -> Term:
+        left, right = self
+        return Outer(left @ basis, right) if on_left else Outer(left, right @ basis)
+
     def dense(self, into: Tensor | None) -> Tensor:
         left, right = self.left.mT, self.right
         if into is not None:
@@ -113,6 +117,11 @@ class Lookup(NamedTuple):
     def transposed(self) -> Lookup:
         raise Unfit
 
+    def mapped(self, basis: Tensor, on_left: bool) -> Term:
+        if on_left:
+            return Outer(basis[self.left], self.right)
+        return self._replace(right=self.right @ basis)
+
     def dense(self, into: Tensor | None) -> Tensor:
         count, _, _, width = self.right.shape
         if into is None:
@@ -168,6 +177,9 @@ class Shared(NamedTuple):
 
     def transposed(self) -> Shared:
         return Shared(self.left, self.right.mT)
+
+    def mapped(self, basis: Tensor, on_left: bool) -> Term:
+        return Shared(self.left, basis.mT @ self.right if on_left else self.right @ basis)
 
     def dense(self, into: Tensor | None) -> Tensor:
         amounts = self.left.view(-1, 1, 1, 1)

@@ -1,0 +1,153 @@
+"""The rules that answer with factors, for the ops that end a layer's backward in its weight."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrules._torch import weights
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample
+from batchrules.factored import making, scope
+
+family = Family("factored")
+
+_REPLACES = "writes out every sample's gradient, which batchrules.factored() asks it not to"
+_NO_PADDING, _MAX = -1, 2
+
+
+def _is_active(*args: Any) -> bool:
+    return scope.is_active()
+
+
+@family.rule(aten.mm.default, aten.bmm.default, replaces=_REPLACES, when=_is_active)
+def product(a: Batched, b: Batched) -> Any:
+    """The dim that is summed over runs through the positions at which the weight was used."""
+    if not (a.ndim == b.ndim > 1 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]):
+        return NotImplemented
+    shape = (*a.shape[:-1], b.shape[-1])
+    held = a.shape.numel() + b.shape.numel()
+    if not (weights.awaits_gradient(shape) and making.pays(held, shape, a, b)):
+        return NotImplemented
+    return making.from_outer(a.expand(ndim=3).mT, b.expand(ndim=3), shape)
+
+
+@family.rewrite(aten.ger.default, when=_is_active)
+def outer_product(a: Tensor, b: Tensor) -> Any:
+    """The gradient of the matrix in ``matrix @ vector``, which would be an entrywise product."""
+    fits = a.dim() == b.dim() == 1 and a.dtype == b.dtype and not ask.under_autocast()
+    if not (fits and ask.under_vmap() and weights.awaits_gradient((len(a), len(b)))):
+        return NotImplemented
+    return a[:, None].mm(b[None])
+
+
+@family.rule(aten.convolution_backward.default, replaces=_REPLACES, when=_is_active, with_op=True)
+def convolution(op: OpOverload, grad: Batched, x: Batched, weight: Batched, *rest: Any) -> Any:
+    """A linear layer on patches. If transposed, the input and the output change places."""
+    *options, (wants_x, wants_weight, wants_bias) = rest
+    _, stride, padding, dilation, transposed, _, groups = options
+    shape = weight.shape
+    if not (wants_weight and grad.ndim == x.ndim == len(shape) and weights.awaits_gradient(shape)):
+        return NotImplemented
+    narrow, wide = (x, grad) if transposed else (grad, x)
+    positions = narrow.shape[0] * math.prod(narrow.shape[2:])
+    held = positions * (shape[0] + groups * math.prod(shape[1:]))
+    if not making.pays(held, shape, grad, x):
+        return NotImplemented
+    patches = _patches(wide.move(), shape[2:], narrow.shape[2:], stride, padding, dilation)
+    left, right = (
+        _by_group(rows, groups).expand(grad.batch_size, -1, -1, -1)
+        for rows in (narrow.move().flatten(3).mT, patches)
+    )
+    weight_grad = making.from_outer(left, right, shape)
+    x_grad = bias_grad = None
+    if wants_x:
+        x_grad = per_sample(op, grad, x, weight, *options, [True, False, False])[0]
+    if wants_bias:
+        bias_grad = Batched(grad.expand().sum([1, *range(3, grad.ndim + 1)]))
+    return x_grad, weight_grad, bias_grad
+
+
+@family.rule(aten.embedding_dense_backward.default, replaces=_REPLACES, when=_is_active)
+def embedding(grad: Batched, indices: Batched, height: int, padding: int, by_freq: bool) -> Any:
+    if not _lookup_pays(grad, indices, height):
+        return NotImplemented
+    rows, slots = _compacted(indices, padding)
+    spare = rows.size(1)
+    table = per_sample(aten.embedding_dense_backward, grad, slots, spare + 1, spare, by_freq)
+    return _as_lookup(rows, table, height)
+
+
+@family.rule(aten._embedding_bag_backward.default, replaces=_REPLACES, when=_is_active)
+def embedding_bag(grad: Batched, indices: Batched, *rest: Any) -> Any:
+    offsets, bag_of, bag_size, winners, height, by_freq, mode, _, scales, padding = rest
+    # Some releases count frequencies by an index's rank, which moving the padding would change.
+    if (by_freq and padding != _NO_PADDING) or not _lookup_pays(grad, indices, height):
+        return NotImplemented
+    rows, slots = _compacted(indices, padding)
+    spare = rows.size(1)
+    if mode == _MAX:
+        winners = _slots(rows, winners, padding)
+    table = per_sample(
+        aten._embedding_bag_backward,
+        *(grad, slots, offsets, bag_of, bag_size, winners, spare + 1, by_freq, mode, False, scales),
+        _NO_PADDING if padding == _NO_PADDING else spare,
+    )
+    return _as_lookup(rows, table, height)
+
+
+def _patches(
+    x: Tensor, kernel: Sequence[int], counts: Sequence[int], *window: Sequence[int]
+) -> Tensor:
+    """From (batch, images, channels, *axes) to (batch, images, positions, channels * taps)."""
+    axes = len(kernel)
+    stride, padding, dilation = (list(values) * (axes // len(values)) for values in window)
+    if any(padding):
+        x = F.pad(x, [side for side in reversed(padding) for _ in range(2)])
+    # Gathering by number is several times faster than copying windows of a few entries each.
+    numbers = torch.arange(math.prod(x.shape[2:]), device=x.device).view(x.shape[2:])
+    for axis in range(axes):
+        span = (kernel[axis] - 1) * dilation[axis] + 1
+        numbers = numbers.unfold(1 + axis, span, stride[axis])[..., :: dilation[axis]]
+        numbers = numbers.narrow(1 + axis, 0, counts[axis])
+    wanted = numbers.movedim(0, axes).flatten()
+    patches = x.flatten(2).flatten(0, 1).index_select(1, wanted)
+    return patches.view(*x.shape[:2], math.prod(counts), -1)
+
+
+def _by_group(rows: Tensor, groups: int) -> Tensor:
+    """From (batch, images, positions, channels) to a factor."""
+    return rows.flatten(1, 2).unflatten(2, (groups, -1)).transpose(1, 2)
+
+
+def _lookup_pays(grad: Batched, indices: Batched, height: int) -> bool:
+    if not grad.ndim or indices.dtype not in (torch.int32, torch.int64):
+        return False
+    shape = height, grad.shape[-1]
+    held = 2 * indices.shape.numel() * shape[1]  # The rows are copied, and sorted too.
+    return weights.awaits_gradient(shape) and making.pays(held, shape, grad)
+
+
+def _compacted(indices: Batched, padding: int) -> tuple[Tensor, Batched]:
+    """Each sample's rows in order, and its indices into a table of just those.
+
+    The op's own kernel then fills that small table, and so sees to bags, counts and repeats.
+    """
+    rows = indices.expand().reshape(indices.batch_size, -1).long().sort().values.contiguous()
+    return rows, _slots(rows, indices, padding)
+
+
+def _slots(rows: Tensor, indices: Batched, padding: int) -> Batched:
+    """The padding goes to a spare row after the others."""
+    wanted = indices.expand().reshape(len(rows), -1).long().contiguous()
+    slots = torch.searchsorted(rows, wanted).masked_fill(wanted == padding, rows.size(1))
+    return Batched(slots.view(len(rows), *indices.shape).to(indices.dtype))
+
+
+def _as_lookup(rows: Tensor, table: Batched, height: int) -> Batched:
+    entries = table.expand()[:, None, :-1]
+    return making.from_lookup(rows[:, None], entries, (height, entries.size(3)))

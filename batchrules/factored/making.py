@@ -1,0 +1,121 @@
+"""From a rule's operands to a factored tensor, through any outer vmaps and plain autograd."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._torch import layers
+from batchrules.core.batched import Batched
+from batchrules.factored.form import Form, axes_of
+from batchrules.factored.matrix import Matrix
+from batchrules.factored.sums import Sum
+from batchrules.factored.tensor import Factored
+from batchrules.factored.terms import Lookup, Outer, Term
+from batchrules.factored.view import View
+
+# Below this many entries in all samples together, writing them costs less than the bookkeeping.
+FEWEST_ENTRIES = 2**14
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def pays(held: int, shape: Sequence[int], *operands: Batched) -> bool:
+    """Whether factors of ``held`` entries per sample should stand for a gradient of ``shape``."""
+    entries, first = math.prod(shape), operands[0]
+    return (
+        0 < held < entries
+        and entries * first.batch_size * math.prod(layers.vmap_sizes()) >= FEWEST_ENTRIES
+        and first.dtype in _DTYPES
+        and first.device.type in ("cpu", "cuda")  # The guard on norms needs float64.
+        and all(x.dtype == first.dtype and x.device == first.device for x in operands)
+        and all(_is_ordinary(x.value) for x in operands)
+        # Another transform would differentiate or rewrite every entry.
+        and set(layers.transforms()) <= {"Vmap"}
+        and not layers.in_forward_mode()
+    )
+
+
+def from_outer(left: Tensor, right: Tensor, shape: Sequence[int]) -> Batched:
+    """The factors are (batch, groups, positions, m or n). ``shape`` is that of one gradient."""
+    return Batched(_below_vmaps(_Outer, left, right, shape))
+
+
+def from_lookup(rows: Tensor, entries: Tensor, shape: Sequence[int]) -> Batched:
+    """The rows are (batch, 1, positions), and the entries have the table's width after that."""
+    return Batched(_below_vmaps(_Lookup, rows, entries, shape))
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    *_, plain = layers.peel(tensor)
+    is_real = layers.owns_dense_memory(plain) and layers.has_values(plain)
+    return is_real or isinstance(plain, Factored)
+
+
+def _below_vmaps(function: Any, left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
+    """Each outer vmap that batches a factor adds a leading dim to both."""
+    level = layers.current_level()
+    if level is None:
+        if layers.records_grad(left, right):
+            return function.apply(left, right, shape)
+        return function.forward(left, right, shape)
+    factors = [Batched(*layers.unwrap(t, level), layers.vmap_sizes()[-1]) for t in (left, right)]
+    is_shared = all(factor.is_shared for factor in factors)
+
+    def below() -> Tensor:
+        a, b = (factor.value if is_shared else factor.expand() for factor in factors)
+        return _below_vmaps(function, a, b, shape)
+
+    result = layers.run_below(layers.keys_below(keep_autocast=False), below, (), {})
+    return result if is_shared else layers.wrap(result, 0, level)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs[:2])
+
+
+class _Outer(_Product):
+    @staticmethod
+    def forward(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
+        term = Outer(_snapshot(left, 3), _snapshot(right, 3))
+        sides = left.size(-3), left.size(-1), right.size(-1)
+        return _tensor(term, sides, left.shape[:-3], shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        left, right = ctx.saved_tensors
+        grad = grad.reshape(*left.shape[:-2], left.size(-1), right.size(-1))
+        wants_left, wants_right, _ = ctx.needs_input_grad
+        return right @ grad.mT if wants_left else None, left @ grad if wants_right else None, None
+
+
+class _Lookup(_Product):
+    @staticmethod
+    def forward(rows: Tensor, entries: Tensor, shape: Sequence[int]) -> Tensor:
+        term = Lookup(_snapshot(rows, 2), _snapshot(entries, 3), shape[0])
+        return _tensor(term, (1, *shape), rows.shape[:-2], shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        rows, entries = ctx.saved_tensors
+        return None, grad.unsqueeze(-3).gather(-2, rows.unsqueeze(-1).expand_as(entries)), None
+
+
+def _snapshot(factor: Tensor, ndim: int) -> Tensor:
+    """A copy, since the user or autograd may write to the original. All samples are in dim 0."""
+    shape = factor.shape[-ndim:]
+    return factor.new_empty(factor.shape).copy_(factor.detach()).view(-1, *shape)
+
+
+def _tensor(
+    term: Term, sides: tuple[int, ...], batch: Sequence[int], shape: Sequence[int]
+) -> Factored:
+    stack = Sum([term], len(term.left), sides, term.right.device)
+    whole = (*batch, *shape)
+    form = Form(whole, axes_of(whole, len(batch)), Matrix.of(stack))
+    return Factored.holding(View.of(form, term.dtype))

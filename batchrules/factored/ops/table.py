@@ -1,0 +1,118 @@
+"""The table from ops to their functions, and what those functions ask of their operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from batchrules._torch.dispatcher import OpOverload
+from batchrules.factored.form import Form
+from batchrules.factored.matrix import Matrix
+from batchrules.factored.terms import Unfit
+from batchrules.factored.view import Operand, View, memory_order
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+FUNCTIONS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def serves(*ops: OpOverload) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        FUNCTIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unfit
+
+
+def factored(operand: object) -> View:
+    if not isinstance(operand, View):
+        raise Unfit
+    return operand
+
+
+def first_view(operands: Sequence[Operand]) -> View:
+    """Of operands that can meet in one op."""
+    view = factored(next((x for x in operands if isinstance(x, View)), None))
+    for x in operands:
+        if isinstance(x, View):
+            require(x.device == view.device)
+        elif isinstance(x, Tensor):
+            require(x.layout == torch.strided and not x.is_nested)
+            require(x.device == view.device or (x.is_cpu and not x.ndim))
+    return view
+
+
+def real(dtype: torch.dtype) -> torch.dtype:
+    require(dtype in _DTYPES)
+    return dtype
+
+
+def promoted(a: Operand, b: Operand) -> torch.dtype:
+    x, y = (_stand_in(v.dtype, v.ndim > 0) if isinstance(v, View) else v for v in (a, b))
+    return real(torch.result_type(x, y))
+
+
+def broadcast(*operands: Operand) -> tuple[int, ...]:
+    shapes = [x.shape for x in operands if isinstance(x, View | Tensor)]
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            require(size == 1 or result[dim] in (1, size))
+            result[dim] = result[dim] if size == 1 else size
+    return tuple(result)
+
+
+def form_in(view: View, dtype: torch.dtype, shape: Sequence[int] | None = None) -> Form:
+    """The view's form, computing precisely enough for a result of ``dtype``."""
+    form = view.form(shape)
+    if dtype == torch.float64 != view.dtype:
+        return form.holding(form.matrix.map(lambda stack: stack.widened()))
+    return form
+
+
+def as_tensor(operand: Operand, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A dense operand or a number, in the precision in which a kernel for ``dtype`` has it."""
+    require(not isinstance(operand, View))
+    return torch.as_tensor(operand, dtype=torch.promote_types(dtype, torch.float32), device=device)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """An infinity makes NaN of the entries that are zero, which the factors cannot tell."""
+    return bool(tensor.sum().isfinite())
+
+
+def matrix_of(operand: Operand, like: Form, dtype: torch.dtype) -> Matrix:
+    """Another operand in the arrangement of ``like``. A dense one must not differ by sample."""
+    if isinstance(operand, View):
+        form = form_in(operand, dtype, like.shape)
+        require(form.axes == like.axes)
+        return form.matrix
+    tensor = as_tensor(operand, like.matrix.device, dtype)
+    if tensor.numel() == 1 and not tensor.any():
+        return like.matrix._replace(blocks=())
+    require(like.is_shared(tensor))
+    rows = like.rows_of(tensor)
+    require(is_finite(rows[0]))
+    return like.matrix.cut_alike(rows)
+
+
+def laid_out(form: Form, dtype: torch.dtype, *operands: Operand) -> View:
+    """An entrywise result. Its memory is ordered like that of the first operand of its shape."""
+    whole = (x for x in operands if isinstance(x, View | Tensor) and x.shape == form.shape)
+    leader = next(whole, None)
+    return View.of(form, dtype, None if leader is None else memory_order(leader))
+
+
+@functools.cache
+def _stand_in(dtype: torch.dtype, has_dims: bool) -> Tensor:
+    return torch.empty((0,) if has_dims else (), dtype=dtype, device="cpu")
