@@ -111,7 +111,11 @@ def index_select(x: View, dim: int, index: Tensor) -> View:
 @serves(aten.index.Tensor)
 def index(x: View, indices: Sequence[Tensor | None]) -> View:
     form, taken = _indexed(x, indices)
-    return View.of(taken.form.holding(form.matrix.take(taken.rows)), x.dtype)
+    # As in the dense op, the dims of a sample keep their order in memory.
+    ndim, lead = len(taken.form.shape), _leading_dims(form)
+    own = [dim + ndim - x.ndim for dim in memory_order(x) if dim >= lead]
+    order = [*range(ndim - len(own)), *own]
+    return View.of(taken.form.holding(form.matrix.take(taken.rows)), x.dtype, order)
 
 
 @serves(aten.index_put.default, aten._index_put_impl.default)
@@ -149,7 +153,7 @@ class _Taken(NamedTuple):
 def _indexed(x: View, indices: Sequence[Tensor | None]) -> tuple[Form, _Taken]:
     """For indices into leading dims that run over the samples."""
     form = table.factored(x).form()
-    lead = min((axis.dim for axis in form.entry_axes), default=x.ndim)
+    lead = _leading_dims(form)
     require(all(axis.dim < lead for axis in form.sample_axes))
     require(not any(isinstance(index, View) for index in indices))
     try:
@@ -159,6 +163,10 @@ def _indexed(x: View, indices: Sequence[Tensor | None]) -> tuple[Form, _Taken]:
     require(rows.numel())
     shape = (*rows.shape, *x.shape[lead:])
     return form, _Taken(rows.flatten(), Form(shape, axes_of(shape, rows.ndim), form.matrix))
+
+
+def _leading_dims(form: Form) -> int:
+    return min((axis.dim for axis in form.entry_axes), default=len(form.shape))
 
 
 def _numbers(form: Form) -> Tensor:
