@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchrules._torch import wrappers
+from batchrules._torch import subclasses
 from batchrules.factored.form import Stored
 from batchrules.factored.terms import Unfit
 from batchrules.factored.view import View
@@ -39,7 +39,7 @@ class _Content:
 
 def hold(tensor: Tensor, stored: Stored) -> None:
     """From now on, these factors are the content of the tensor's hollow storage."""
-    vars(wrappers.storage_of(tensor))[_ATTRIBUTE] = _Content(stored, tensor.dtype)
+    vars(subclasses.storage_of(tensor))[_ATTRIBUTE] = _Content(stored, tensor.dtype)
 
 
 def view_of(tensor: Tensor) -> View | None:
@@ -58,10 +58,10 @@ def is_hollow(tensor: Tensor) -> bool:
 def make_dense(tensor: Tensor, cause: str) -> None:
     """Give the tensor and all of its views their entries, for good."""
     with _lock:
-        content, storage = _content(tensor), wrappers.storage_of(tensor)
+        content, storage = _content(tensor), subclasses.storage_of(tensor)
         if content is not None:
-            with wrappers.as_in_a_kernel(), _reported(cause, storage.nbytes()):
-                wrappers.fill(storage, content.stored.dense(content.dtype))
+            with subclasses.as_in_a_kernel(), _reported(cause, storage.nbytes()):
+                subclasses.fill(storage, content.stored.dense(content.dtype))
             del vars(storage)[_ATTRIBUTE]
 
 
@@ -79,14 +79,14 @@ def readable(tensor: Tensor, cause: str) -> Tensor:
         content.spent += max(size, _FIXED_COST)
         if 2 * size <= content.stored.size >= content.spent:
             reported = _reported(cause, size * tensor.element_size())
-            with contextlib.suppress(Unfit), wrappers.as_in_a_kernel(), reported:
+            with contextlib.suppress(Unfit), subclasses.as_in_a_kernel(), reported:
                 return view.dense()
         make_dense(tensor, cause)
     return tensor
 
 
 def _content(tensor: Tensor) -> _Content | None:
-    return vars(wrappers.storage_of(tensor)).get(_ATTRIBUTE)
+    return vars(subclasses.storage_of(tensor)).get(_ATTRIBUTE)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._torch import wrappers
+from batchrules._torch import subclasses
 from batchrules.factored import terms
 from batchrules.factored.stacks import Stack, squares_of, working_dtype
 from batchrules.factored.terms import Index, Lookup, Outer, Shared, Term
@@ -196,7 +196,7 @@ class Sum(Stack):
 
     @property
     def _gram_dtype(self) -> torch.dtype:
-        return torch.float64 if wrappers.rounds_float32_products(self.device) else self.dtype
+        return torch.float64 if subclasses.rounds_float32_products(self.device) else self.dtype
 
     def _measure(self) -> Measure:
         dtype = self._gram_dtype

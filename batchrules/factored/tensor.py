@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import dispatcher, wrappers
+from batchrules._torch import dispatcher, subclasses
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.values import outside_transforms
 from batchrules.core.ops import aten, overloads
@@ -53,12 +53,12 @@ def _once_dense(name: str) -> Callable[..., Any]:
 class Factored(Tensor):
     """Per-sample gradients, which have no entries until an op needs them."""
 
-    __torch_function__ = wrappers.NO_TORCH_FUNCTION
+    __torch_function__ = subclasses.NO_TORCH_FUNCTION
 
     @staticmethod
     def holding(view: View) -> Factored:
-        wrappers.before_sharing_storage(_before_sharing_storage)
-        tensor = wrappers.hollow(Factored, view.shape, view.strides, view.dtype, view.device)
+        subclasses.before_sharing_storage(_before_sharing_storage)
+        tensor = subclasses.hollow(Factored, view.shape, view.strides, view.dtype, view.device)
         memory.hold(tensor, view.stored)
         return tensor
 
@@ -78,7 +78,7 @@ class Factored(Tensor):
             with contextlib.suppress(Unfit):
                 return _from_factors(op, args, kwargs)
             args, kwargs = _with_entries(op, args, kwargs)
-        with wrappers.as_if_plain():
+        with subclasses.as_if_plain():
             return op(*args, **kwargs)
 
     __dlpack__ = _once_dense("__dlpack__")
@@ -120,10 +120,10 @@ _is_composite = functools.cache(dispatcher.is_composite)
 
 
 def _viewed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    with wrappers.as_if_plain():
+    with subclasses.as_if_plain():
         result = op(*args, **kwargs)
         if memory.is_hollow(args[0]) or op is aten.detach.default:
-            return map_instances(Tensor, functools.partial(wrappers.as_instance, Factored), result)
+            return map_instances(Tensor, functools.partial(subclasses.as_instance, Factored), result)
         return result
 
 
@@ -163,7 +163,7 @@ def _entries(tensor: Factored, op: OpOverload) -> Tensor:
 
 def _plain(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same storage, which must hold the entries."""
-    with wrappers.as_if_plain(), outside_transforms():
+    with subclasses.as_if_plain(), outside_transforms():
         return aten.alias.default(tensor)
 
 
