@@ -1,5 +1,5 @@
 // The worked examples, and rules for the other kinds of argument and result, in one compilation.
-#include "../../examples/cpp_rules/rules.cpp"
+#include "../../../examples/cpp_rules/rules.cpp"
 
 // As in docs/cpp-rules.md.
 #include <ATen/ops/pixel_shuffle.h>
