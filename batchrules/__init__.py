@@ -7,12 +7,15 @@ from batchrules.core.dispatch import install, installed, uninstall
 from batchrules.core.registry import rewrite, rule
 from batchrules.diagnosis.recorder import explain
 from batchrules.diagnosis.strict import strict
+from batchrules.programs.mapping import vmap
+from batchrules.programs.plain_loop import LoopWarning
 from batchrules.programs.sequential import sequential
 from batchrules.testing.checks import check
 from batchrules.testing.reference import loop
 
 __all__ = [
     "Batched",
+    "LoopWarning",
     "authoring",
     "check",
     "explain",
@@ -26,4 +29,5 @@ __all__ = [
     "strict",
     "testing",
     "uninstall",
+    "vmap",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,3 +38,20 @@ def tracked_before(tensor: Tensor, node_number: int, level: int) -> bool:
 def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:
     """A custom ``jvp`` runs with forward mode off, which hides it from an outer ``jvp``."""
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
+def forward_mode_disabled() -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(False)
+
+
+def reaches(outputs: Sequence[Tensor], source: Tensor, avoiding: Tensor) -> bool:
+    """Whether a gradient flows from ``outputs`` to ``source`` other than through ``avoiding``."""
+    goal = torch.autograd.graph.get_gradient_edge(source).node
+    seen: set[Any] = {None, avoiding.grad_fn}
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
+    return goal in seen

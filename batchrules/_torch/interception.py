@@ -78,7 +78,7 @@ def before_each_vmap(callback: Callable[[], None]) -> Iterator[None]:
 
     The dispatcher has no way to tell Python that an op was defined, so this is the time to look.
     """
-    entry = torch._functorch.vmap.vmap_impl.__code__
+    entry = torch._functorch.vmap._flat_vmap.__code__
 
     def hook(frame: FrameType, event: str, argument: Any) -> None:
         if frame.f_code is entry and event == "call":

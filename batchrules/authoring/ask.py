@@ -20,10 +20,12 @@ from batchrules._torch.layers import (
 )
 from batchrules._torch.layers import is_autocast_on as under_autocast
 from batchrules._torch.values import of_all_slices as all_values
+from batchrules.core.agreement import agreed
 from batchrules.core.ops import overloads
 from batchrules.core.signature import signature
 
 __all__ = [
+    "agreed",
     "all_values",
     "allows_reverse_only_function",
     "autocast_composites",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +52,8 @@ class _Connection:
 _requests: list[_Request] = []
 _connections: dict[tuple[OpOverload, Kind], _Connection] = {}
 _tripwires: dict[str, dispatcher.Tripwire] = {}
+# Called when nothing is installed any more, to remove kernels that live as long as the rules.
+on_uninstall: list[Callable[[], None]] = []
 
 
 def install(exclude: Iterable[OpLike] = ()) -> None:
@@ -82,6 +84,12 @@ def installed(exclude: Iterable[OpLike] = ()) -> Iterator[None]:
 
 def is_installed() -> bool:
     return bool(_requests)
+
+
+def install_unless_installed() -> None:
+    with registry.lock:
+        if not _requests:
+            install()
 
 
 def active_entries() -> list[Entry]:
@@ -144,6 +152,8 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
     for name in names - _tripwires.keys():
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
     _requests[:] = requests
+    for callback in () if requests else on_uninstall:
+        callback()
 
     after = active_entries()
     if (set(after), names) != before and not keeps_graphs:

@@ -173,8 +173,8 @@ def _refuse_shared_targets(sig: Signature, args: list[Any], kwargs: dict[str, An
             raise RuntimeError(
                 f"vmap: {sig.op.name()} cannot write in place into '{sig.names[slot]}', which is "
                 "not batched while another argument is: all slices would write to the same "
-                "memory. Use the out-of-place op, or make the target from a batched tensor, as "
-                "in x.new_zeros(...) or torch.zeros_like(x)."
+                "memory. Use batchrules.vmap in place of torch.func.vmap, or the out-of-place op, "
+                "or make the target from a batched tensor, as in x.new_zeros(...)."
             )
 
 

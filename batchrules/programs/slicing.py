@@ -20,6 +20,11 @@ def marker_for(level: int, batch_size: int) -> Tensor:
     return layers.wrap(plain, 0, level)
 
 
+def _size(marker: Tensor, dim: int) -> int:
+    """Not ``info.batch_size``, which is 1 while a slice draws its own random numbers."""
+    return marker.size(dim)
+
+
 class _AtMarkedVmap(torch.autograd.Function):
     @staticmethod
     def forward(marker: Tensor, *tensors: Tensor) -> Any:
@@ -38,7 +43,7 @@ class Unstack(_AtMarkedVmap):
         marker_dim, dim = in_dims
         if marker_dim is None:
             return Unstack.apply(marker, tensor), dim
-        batch = Batched(tensor, dim, max(info.batch_size, 1)).expand()
+        batch = Batched(tensor, dim, max(_size(marker, marker_dim), 1)).expand()
         return (batch.unbind() if len(batch) else (batch.sum(0, dtype=batch.dtype),)), None
 
     @staticmethod
@@ -62,7 +67,7 @@ class Stack(_AtMarkedVmap):
             return Stack.apply(marker, *(batch.expand() for batch in batches)), 0
         # A slice is still batched if it met a batched tangent; its own entry is the one.
         own = [x.value if x.is_shared else x.move()[i] for i, x in enumerate(batches)]
-        return torch.stack(own)[: info.batch_size], 0
+        return torch.stack(own)[: _size(marker, marker_dim)], 0
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -68,15 +68,11 @@ def numel(x: Batched) -> int:
     return math.prod(x.shape)
 
 
-def common_length(lengths: Tensor, name: str, way_out: str) -> int:
+def common_length(lengths: Tensor | Batched, name: str, way_out: str) -> int:
     """The length that the data gives the result of ``name``, if all slices agree on it."""
-    found = ask.extremes(lengths)
-    if found is None and ask.has_values(lengths):  # An outer vmap's batch is empty.
-        return 0
-    if found is None or found[0] != found[1]:
-        reason = f"ranges from {found[0]} to {found[1]}" if found else "is unknown while tracing"
+    if not ask.has_values(lengths.value if isinstance(lengths, Batched) else lengths):
         raise RuntimeError(
-            f"vmap: {name} needs one length for all slices, but it {reason}. To batch it, "
-            f"{way_out}."
+            f"vmap: {name} needs one length for all slices, but it is unknown while tracing. To "
+            f"batch it, {way_out}."
         )
-    return int(found[0])
+    return ask.agreed(f"the length of {name}", lengths, way_out)

@@ -77,7 +77,7 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
     require(counts >= 0, "repeats can not be negative")
     ends = counts.cumsum(1)
     if output_size is None:
-        output_size = common_length(ends[:, -1], "repeat_interleave", "pass output_size")
+        output_size = common_length(Batched(ends[:, -1]), "repeat_interleave", "pass output_size")
     require(ends[:, -1] == output_size, "repeat_interleave: repeats must add up to output_size")
     # The index goes up by one wherever a run ends.
     steps = counts.new_zeros(repeats.batch_size, output_size + 1)

@@ -5,7 +5,6 @@ same value, that value is what the loop sees, so these rules return it. They rea
 is left to PyTorch, and on a GPU they wait for the device.
 """
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -15,7 +14,10 @@ from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sam
 
 family = Family("branches")
 
-_MOST_VALUES_SHOWN = 4
+_WAY_OUT = (
+    "compute both sides and choose with torch.where, or loop over just this part with "
+    "batchrules.sequential"
+)
 
 
 @family.rule(
@@ -35,7 +37,7 @@ def equal(a: Batched, b: Batched) -> Any:
     if a.shape != b.shape:
         return False
     same = per_sample(lambda a, b: (a == b).all(), a, b)
-    return _agreed("torch.equal", same.value)
+    return _agreed("torch.equal", same.move())
 
 
 @family.rule(aten.allclose, replaces="raises even where all slices agree")
@@ -54,28 +56,10 @@ def _scalars(op: OpOverload, x: Batched) -> Tensor:
     """The one element of each slice."""
     if x.shape.numel() != 1:
         rehearse(op, x)
-    return x.value
+    return x.move().reshape(x.batch_size)
 
 
 def _agreed(what: str, per_slice: Tensor) -> Any:
     if not ask.has_values(per_slice):
         return NotImplemented
-    found = ask.all_values(per_slice)
-    if not found:  # An outer vmap's batch is empty. Zero stands in, as it does for this one's.
-        return torch.zeros((), dtype=per_slice.dtype).item()
-    # As text, NaN equals NaN and -0.0 differs from 0.0.
-    counts = Counter(map(repr, found))
-    if len(counts) > 1:
-        raise RuntimeError(
-            f"vmap: {what} must give one Python value for the whole batch, but the "
-            f"{len(found)} slices disagree: {_describe(counts)}. For data-dependent control flow, "
-            "compute both sides and choose with torch.where, or loop over just this part with "
-            "batchrules.sequential."
-        )
-    return found[0]
-
-
-def _describe(counts: Counter[str]) -> str:
-    parts = [f"{value} in {count}" for value, count in counts.most_common(_MOST_VALUES_SHOWN)]
-    rest = len(counts) - len(parts)
-    return ", ".join(parts) + (f", and {rest} more" if rest else "")
+    return ask.agreed(what, Batched(per_slice), _WAY_OUT)

@@ -31,7 +31,7 @@ def bincount(op: OpOverload, x: Batched, weights: Batched | None, minlength: int
     if found and found[0] < 0:
         op(filled(x, found[0]))
     if found[1] >= minlength if found else x.shape[0] and not minlength:
-        lengths = (x.move().amax(1).long() + 1).clamp_min(minlength)
+        lengths = Batched((x.move().amax(1).long() + 1).clamp_min(minlength), 0)
         length = common_length(lengths, "bincount", "pass a minlength that covers the values")
     rows = x.move().long()
     if found and weights is None and native.serves(rows, dtypes=[torch.int64]):

@@ -97,7 +97,7 @@ def test_a_list_of_values_needs_as_many_places_in_each_slice():
     assert put(torch.zeros(2, 3), masks).tolist() == [[1, 2, 0], [1, 0, 2]]
 
     masks[0, 2], x = True, torch.zeros(2, 3)
-    with pytest.raises(RuntimeError, match=r"ranges from 2 to 3.*masked_scatter"):
+    with pytest.raises(RuntimeError, match=r"disagree.*batchrules.vmap.*masked_scatter"):
         put(x, masks)
     assert not x.any()
 
