@@ -9,12 +9,15 @@ from batchrules.diagnosis.recorder import explain
 from batchrules.diagnosis.strict import strict
 from batchrules.factored import layers as _layers  # noqa: F401
 from batchrules.factored.scope import factored
+from batchrules.programs.mapping import vmap
+from batchrules.programs.plain_loop import LoopWarning
 from batchrules.programs.sequential import sequential
 from batchrules.testing.checks import check
 from batchrules.testing.reference import loop
 
 __all__ = [
     "Batched",
+    "LoopWarning",
     "authoring",
     "check",
     "explain",
@@ -29,4 +32,5 @@ __all__ = [
     "strict",
     "testing",
     "uninstall",
+    "vmap",
 ]
