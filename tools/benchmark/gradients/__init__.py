@@ -1,0 +1,1 @@
+"""Whole jobs on per-sample gradients: the models, what is done with them, and Opacus's way."""
