@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from batchrules.factored import terms
-from batchrules.factored.stacks import CHUNK, Dense, Groups, Stack, unscaled, working_dtype
+from batchrules.factored.stacks import Dense, Groups, Stack, unscaled, working_dtype
 from batchrules.factored.sums import ENTRY_COST, Sum
-from batchrules.factored.terms import Index, Lookup, Outer, Shared, Unfit
+from batchrules.factored.terms import CHUNK, Index, Lookup, Outer, Shared, Unfit
 
 # The most entries that one weight's gradients may take, dense, on the way to their Gram matrix.
 _MOST_FOR_GRAM = 2**24
@@ -226,7 +226,7 @@ def _inner_of_factors(a: Sum, b: Sum, pairs: int) -> Tensor:
     if pairs < a.count and any(s.measure.is_doubtful.any() for s in (a, b)):
         dtype = torch.float64
     result = a.zeros(pairs, a.count // pairs, b.count // pairs).to(dtype)
-    for x, y in itertools.product(a.cast(dtype), b.cast(dtype)):
+    for x, y in itertools.product(a.cast(dtype), map(terms.spelt_out, b.cast(dtype))):
         # The products of all positions with all others are made for a few samples at a time.
         per_sample = math.prod(x.left.shape[1:3]) * math.prod(y.left.shape[:3:2])
         step = max(1, 4 * CHUNK // per_sample) if pairs == 1 else a.count

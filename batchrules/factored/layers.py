@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from batchrules._torch import weights
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample
 from batchrules.factored import making, scope
+from batchrules.factored.terms import patches_of
 
 family = Family("factored")
 
@@ -55,15 +57,20 @@ def convolution(op: OpOverload, grad: Batched, x: Batched, weight: Batched, *res
         return NotImplemented
     narrow, wide = (x, grad) if transposed else (grad, x)
     positions = narrow.shape[0] * math.prod(narrow.shape[2:])
-    held = positions * (shape[0] + groups * math.prod(shape[1:]))
-    if not making.pays(held, shape, grad, x):
+    pixels = wide.shape[0] * math.prod(wide.shape[2:]) + 1
+    by_patches = positions * (shape[0] + groups * math.prod(shape[1:]))
+    # The Gram matrices count here, since they may be larger than these factors.
+    by_pixels = positions * shape[0] + pixels * wide.shape[1] + groups * (positions**2 + pixels**2)
+    holds_pixels = positions > 1 and by_pixels < by_patches
+    if not making.pays(by_pixels if holds_pixels else by_patches, shape, grad, x):
         return NotImplemented
-    patches = _patches(wide.move(), shape[2:], narrow.shape[2:], stride, padding, dilation)
-    left, right = (
-        _by_group(rows, groups).expand(grad.batch_size, -1, -1, -1)
-        for rows in (narrow.move().flatten(3).mT, patches)
-    )
-    weight_grad = making.from_outer(left, right, shape)
+    taps = _taps(wide, shape[2:], narrow.shape[2:], stride, padding, dilation)
+    left, right = (_by_group(side, groups) for side in (narrow, wide))
+    right = F.pad(right, (0, 0, 0, 1))
+    if holds_pixels:
+        weight_grad = making.from_patches(left, right, taps, shape)
+    else:
+        weight_grad = making.from_outer(left, patches_of(right, taps), shape)
     x_grad = bias_grad = None
     if wants_x:
         x_grad = per_sample(op, grad, x, weight, *options, [True, False, False])[0]
@@ -100,28 +107,25 @@ def embedding_bag(grad: Batched, indices: Batched, *rest: Any) -> Any:
     return _as_lookup(rows, table, height)
 
 
-def _patches(
-    x: Tensor, kernel: Sequence[int], counts: Sequence[int], *window: Sequence[int]
+def _taps(
+    x: Batched, kernel: Sequence[int], counts: Sequence[int], *window: Sequence[int]
 ) -> Tensor:
-    """From (batch, images, channels, *axes) to (batch, images, positions, channels * taps)."""
-    axes = len(kernel)
+    """For each position and tap, the number of a pixel. The padding's comes after the others."""
+    axes, pixels = len(kernel), x.shape[0] * math.prod(x.shape[2:])
     stride, padding, dilation = (list(values) * (axes // len(values)) for values in window)
-    if any(padding):
-        x = F.pad(x, [side for side in reversed(padding) for _ in range(2)])
-    # Gathering by number is several times faster than copying windows of a few entries each.
-    numbers = torch.arange(math.prod(x.shape[2:]), device=x.device).view(x.shape[2:])
-    for axis in range(axes):
-        span = (kernel[axis] - 1) * dilation[axis] + 1
-        numbers = numbers.unfold(1 + axis, span, stride[axis])[..., :: dilation[axis]]
-        numbers = numbers.narrow(1 + axis, 0, counts[axis])
-    wanted = numbers.movedim(0, axes).flatten()
-    patches = x.flatten(2).flatten(0, 1).index_select(1, wanted)
-    return patches.view(*x.shape[:2], math.prod(counts), -1)
+    numbers = torch.arange(pixels, device=x.device).view(-1, *x.shape[2:])
+    numbers = F.pad(numbers, [side for side in reversed(padding) for _ in range(2)], value=pixels)
+    between_images, *steps = numbers.stride()
+    return numbers.as_strided(
+        (len(numbers), *counts, *kernel),
+        (between_images, *map(operator.mul, steps, stride), *map(operator.mul, steps, dilation)),
+    ).reshape(-1, math.prod(kernel))
 
 
-def _by_group(rows: Tensor, groups: int) -> Tensor:
-    """From (batch, images, positions, channels) to a factor."""
-    return rows.flatten(1, 2).unflatten(2, (groups, -1)).transpose(1, 2)
+def _by_group(images: Batched, groups: int) -> Tensor:
+    """From slices of (images, channels, *axes) to a factor."""
+    rows = images.expand().flatten(3).mT.flatten(1, 2)
+    return torch.unflatten(rows, 2, (groups, -1)).transpose(1, 2)
 
 
 def _lookup_pays(grad: Batched, indices: Batched, height: int) -> bool:

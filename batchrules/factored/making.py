@@ -15,7 +15,7 @@ from batchrules.factored.form import Form, axes_of
 from batchrules.factored.matrix import Matrix
 from batchrules.factored.sums import Sum
 from batchrules.factored.tensor import Factored
-from batchrules.factored.terms import Lookup, Outer, Term
+from batchrules.factored.terms import Lookup, Outer, Patches, Term, patches_of
 from batchrules.factored.view import View
 
 # Below this many entries in all samples together, writing them costs less than the bookkeeping.
@@ -44,6 +44,11 @@ def from_outer(left: Tensor, right: Tensor, shape: Sequence[int]) -> Batched:
     return Batched(_below_vmaps(_Outer, left, right, shape))
 
 
+def from_patches(left: Tensor, pixels: Tensor, taps: Tensor, shape: Sequence[int]) -> Batched:
+    """As ``from_outer``, for the right factor ``patches_of(pixels, taps)``."""
+    return Batched(_below_vmaps(_Patches, left, pixels, shape, taps))
+
+
 def from_lookup(rows: Tensor, entries: Tensor, shape: Sequence[int]) -> Batched:
     """The rows are (batch, 1, positions), and the entries have the table's width after that."""
     return Batched(_below_vmaps(_Lookup, rows, entries, shape))
@@ -55,19 +60,19 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return is_real or isinstance(plain, Factored)
 
 
-def _below_vmaps(function: Any, left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
+def _below_vmaps(function: Any, left: Tensor, right: Tensor, *rest: Any) -> Tensor:
     """Each outer vmap that batches a factor adds a leading dim to both."""
     level = layers.current_level()
     if level is None:
         if layers.records_grad(left, right):
-            return function.apply(left, right, shape)
-        return function.forward(left, right, shape)
+            return function.apply(left, right, *rest)
+        return function.forward(left, right, *rest)
     factors = [Batched(*layers.unwrap(t, level), layers.vmap_sizes()[-1]) for t in (left, right)]
     is_shared = all(factor.is_shared for factor in factors)
 
     def below() -> Tensor:
         a, b = (factor.value if is_shared else factor.expand() for factor in factors)
-        return _below_vmaps(function, a, b, shape)
+        return _below_vmaps(function, a, b, *rest)
 
     result = layers.run_below(layers.keys_below(keep_autocast=False), below, (), {})
     return result if is_shared else layers.wrap(result, 0, level)
@@ -76,7 +81,7 @@ def _below_vmaps(function: Any, left: Tensor, right: Tensor, shape: Sequence[int
 class _Product(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(*inputs[:2])
+        ctx.save_for_backward(*inputs[:2], *inputs[3:])
 
 
 class _Outer(_Product):
@@ -92,6 +97,22 @@ class _Outer(_Product):
         grad = grad.reshape(*left.shape[:-2], left.size(-1), right.size(-1))
         wants_left, wants_right, _ = ctx.needs_input_grad
         return right @ grad.mT if wants_left else None, left @ grad if wants_right else None, None
+
+
+class _Patches(_Product):
+    @staticmethod
+    def forward(left: Tensor, pixels: Tensor, shape: Sequence[int], taps: Tensor) -> Tensor:
+        term = Patches(_snapshot(left, 3), _snapshot(pixels, 3), taps)
+        sides = left.size(-3), left.size(-1), pixels.size(-1) * taps.size(1)
+        return _tensor(term, sides, left.shape[:-3], shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        left, pixels, taps = ctx.saved_tensors
+        grad = grad.reshape(*left.shape[:-2], left.size(-1), -1)
+        by_tap = torch.unflatten(left @ grad, -1, (pixels.size(-1), -1)).mT.flatten(-3, -2)
+        pixels_grad = torch.zeros_like(pixels).index_add(-2, taps.flatten(), by_tap)
+        return patches_of(pixels, taps) @ grad.mT, pixels_grad, None, None
 
 
 class _Lookup(_Product):

@@ -9,10 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from batchrules.factored.terms import Index
-
-# How many entries to make dense at once, where no closed form exists. They should stay in cache.
-CHUNK = 2**20
+from batchrules.factored.terms import CHUNK, Index
 
 
 class Stack(abc.ABC):

@@ -19,7 +19,7 @@ from torch import Tensor
 from batchrules._torch import subclasses
 from batchrules.factored import terms
 from batchrules.factored.stacks import Stack, squares_of, working_dtype
-from batchrules.factored.terms import Index, Lookup, Outer, Shared, Term
+from batchrules.factored.terms import Index, Lookup, Outer, Patches, Shared, Term
 
 # Beyond this a / r, the Gram matrices are made again in float64.
 _DOUBTFUL = 2**5
@@ -69,14 +69,11 @@ class Sum(Stack):
 
     @property
     def structure(self) -> tuple[object, ...]:
-        return tuple(
-            id(term.right) if isinstance(term, Shared) else (term.left.shape[1:], term.dtype)
-            for term in self.terms
-        )
+        return tuple(map(_structure, self.terms))
 
     @property
     def positions(self) -> int:
-        return sum(term.left.size(2) for term in self.parts if isinstance(term, Outer))
+        return sum(term.left.size(2) for term in self.parts if isinstance(term, Outer | Patches))
 
     @property
     def is_thin(self) -> bool:
@@ -91,7 +88,9 @@ class Sum(Stack):
     def equals(self, other: Sum) -> bool:
         if self._measured is other._measured and self.parts is other.parts:
             return True
-        mine, theirs = ([t for term in s.terms for t in term[:2]] for s in (self, other))
+        mine, theirs = (
+            [t for term in s.terms for t in term if isinstance(t, Tensor)] for s in (self, other)
+        )
         return len(mine) == len(theirs) and all(
             a is b or (a.dtype == b.dtype and torch.equal(a, b))
             for a, b in zip(mine, theirs, strict=True)
@@ -141,7 +140,7 @@ class Sum(Stack):
     def side_squares(self, of_rows: bool) -> Tensor | None:
         """The squared norm of each row or each column, unless the Gram sums may have cancelled."""
         (term, *others), dtype = self.terms or [None], self._gram_dtype
-        if others or not isinstance(term, Outer):
+        if others or not isinstance(term := term and terms.spelt_out(term), Outer):
             return None
         kept, gone = (term if of_rows else term.transposed()).to(dtype)
         squares = (gone @ gone.mT @ kept).mul_(kept).sum(2)
@@ -152,7 +151,7 @@ class Sum(Stack):
 
     def totals(self) -> Tensor:
         total = self.zeros(self.count)
-        for term in self.cast(self.dtype):
+        for term in map(terms.spelt_out, self.cast(self.dtype)):
             if isinstance(term, Shared):
                 total += term.left * term.right.sum()
             else:
@@ -223,6 +222,8 @@ class Sum(Stack):
             if isinstance(term, Lookup):
                 samples, _, entries = term.coalesced()
                 squares.index_add_(0, samples, entries.square_().sum(1).double())
+            elif isinstance(term, Patches):
+                squares += term.squares()
             else:
                 squares += terms.inner(term, term, self.count).flatten()
         for a, b in itertools.combinations(cast, 2):
@@ -254,3 +255,10 @@ class Sum(Stack):
     def _has_cheap_products(self, count: int) -> bool:
         """Whether ``count`` products with the factors cost less than making the samples dense."""
         return (count - 1) * self.positions <= ENTRY_COST
+
+
+def _structure(term: Term) -> object:
+    if isinstance(term, Shared):
+        return id(term.right)
+    taps = tuple(term.taps.flatten().tolist()) if isinstance(term, Patches) else ()
+    return term.left.shape[1:], term.right.shape[1:], term.dtype, taps

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
 # Some of the samples, or some of the entries along one side.
 Index = Tensor | slice
 GROUPS, LEFT, RIGHT = range(3)
+# How many entries to make dense at once, where no closed form exists. They should stay in cache.
+CHUNK = 2**20
 
 
 class Unfit(Exception):
@@ -81,6 +84,101 @@ class Outer(NamedTuple):
         """The norm that each sample would have if no position cancelled another."""
         left, right = (vector_norm(factor, dim=3).add_(floor) for factor in self)
         return vector_norm(left.mul_(right).sum(2), dim=1)
+
+
+class Patches(NamedTuple):
+    """An ``Outer`` whose right factor is the patches that a convolution's kernel saw.
+
+    Patches overlap, so only their pixels are held. Padding is a pixel of zeros.
+    """
+
+    left: Tensor  # (samples, groups, positions, m)
+    right: Tensor  # (samples, groups, pixels, channels)
+    taps: Tensor  # (positions, n / channels), the pixel under each tap of the kernel
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.promote_types(self.left.dtype, self.right.dtype)
+
+    def as_outer(self) -> Outer:
+        return Outer(self.left, patches_of(self.right, self.taps))
+
+    def to(self, dtype: torch.dtype) -> Patches:
+        return Patches(self.left.to(dtype), self.right.to(dtype), self.taps)
+
+    def take(self, rows: Index) -> Patches:
+        return Patches(self.left[rows], self.right[rows], self.taps)
+
+    def scaled(self, scale: Tensor) -> Patches:
+        return self._replace(left=self.left * scale.view(-1, 1, 1, 1))
+
+    def folded(self, count: int) -> Patches:
+        run = torch.arange(len(self.left) // count, device=self.taps.device)
+        taps = (self.taps + self.right.size(2) * run.view(-1, 1, 1)).flatten(0, 1)
+        return Patches(_folded(self.left, count), _folded(self.right, count), taps)
+
+    def pick(self, side: int, index: Tensor) -> Term:
+        if side == RIGHT:
+            return self.as_outer().pick(side, index)
+        return Patches(*Outer(self.left, self.right).pick(side, index), self.taps)
+
+    def transposed(self) -> Outer:
+        return self.as_outer().transposed()
+
+    def mapped(self, basis: Tensor, on_left: bool) -> Term:
+        if on_left:
+            return self._replace(left=self.left @ basis)
+        return self.as_outer().mapped(basis, on_left)
+
+    def dense(self, into: Tensor | None) -> Tensor:
+        if into is not None:
+            return self.as_outer().dense(into)
+        count, groups, _, m = self.left.shape
+        into = self.left.new_empty(count, groups, m, self.right.size(3) * self.taps.size(1))
+        for rows in self._chunks():
+            left, right = self.take(rows).as_outer()
+            torch.matmul(left.mT, right, out=into[rows])
+        return into
+
+    def combine(self, weights: Tensor, into: Tensor | None) -> Tensor:
+        for rows in self._chunks():
+            left, right = self.take(rows).scaled(weights[rows])._side_by_side()
+            into = left.mT @ right.mT if into is None else into.baddbmm_(left.mT, right.mT)
+        assert into is not None
+        return into
+
+    def project(self, direction: Tensor) -> Tensor:
+        parts = []
+        for part in map(self.take, self._chunks()):
+            left, right = part._side_by_side()
+            products = (right.mT @ direction.mT).mul_(left)
+            parts.append(products.view(-1, len(part.left), left.size(2)).sum((0, 2)))
+        return torch.cat(parts)
+
+    def magnitude(self, floor: float) -> Tensor:
+        left = vector_norm(self.left, dim=3).add_(floor)
+        right = vector_norm(vector_norm(self.right, dim=3)[:, :, self.taps], dim=3).add_(floor)
+        return vector_norm(left.mul_(right).sum(2), dim=1)
+
+    def squares(self) -> Tensor:
+        """Two patches' inner product is the sum, over the taps, of two pixels'."""
+        left, right, taps = self
+        pairs = (taps[:, None] * right.size(2) + taps).flatten(0, 1)
+        of_pixels = (right @ right.mT).view(-1, right.size(2) ** 2).T.contiguous()
+        of_patches = F.embedding_bag(pairs, of_pixels, mode="sum").T
+        return (left @ left.mT).view(of_patches.shape).mul_(of_patches).view(len(left), -1).sum(1)
+
+    def _side_by_side(self) -> tuple[Tensor, Tensor]:
+        """As (groups, k, m) and (groups, n, k). With the samples last, whole runs are gathered."""
+        count, groups, pixels, _ = self.right.shape
+        left = self.left.permute(1, 2, 0, 3).flatten(1, 2)
+        right = self.right.permute(1, 3, 2, 0).contiguous().view(-1, pixels, count)
+        return left, right.index_select(1, self.taps.T.flatten()).view(groups, -1, left.size(1))
+
+    def _chunks(self) -> list[slice]:
+        count, groups, _, channels = self.right.shape
+        step = max(1, 2 * CHUNK // (groups * channels * self.taps.numel()))
+        return [slice(start, start + step) for start in range(0, count, step)]
 
 
 class Lookup(NamedTuple):
@@ -197,16 +295,35 @@ class Shared(NamedTuple):
         return self.left.abs() * (vector_norm(self.right) + floor)
 
 
-Term = Outer | Lookup | Shared
+Term = Outer | Patches | Lookup | Shared
+
+
+def patches_of(pixels: Tensor, taps: Tensor) -> Tensor:
+    """From (..., pixels, channels) to (..., positions, channels * taps)."""
+    # Gathering by number is several times faster than copying windows of a few entries each.
+    *lead, count, channels = pixels.shape
+    numbers = taps[:, None] * channels + torch.arange(channels, device=taps.device)[:, None]
+    patches = pixels.reshape(-1, count * channels).index_select(1, numbers.flatten())
+    return patches.view(*lead, len(taps), -1)
+
+
+def spelt_out(term: Term) -> Outer | Lookup | Shared:
+    return term.as_outer() if isinstance(term, Patches) else term
 
 
 def merged(terms: Sequence[Term]) -> tuple[Term, ...]:
-    """The same sum, in at most one ``Outer`` and one ``Lookup``."""
-    result: list[Term] = []
-    for kind in (Outer, Lookup):
-        alike = [term for term in terms if type(term) is kind]
-        result += [concatenated(alike, dim=2)] if alike else []
-    return (*result, *(term for term in terms if isinstance(term, Shared)))
+    """The same sum, with the positions of like terms in one term."""
+    if len(terms) < 2:
+        return tuple(terms)
+    kinds: dict[tuple[int, int], list[Term]] = {}
+    for number, term in enumerate(terms):
+        taps = term.taps.size(1) if isinstance(term, Patches) else 0
+        kind = _KINDS.index(type(term)), number if isinstance(term, Shared) else taps
+        kinds.setdefault(kind, []).append(term)
+    return tuple(concatenated(alike, dim=2) for _, alike in sorted(kinds.items()))
+
+
+_KINDS = (Outer, Patches, Lookup, Shared)
 
 
 def concatenated(terms: Sequence[Term], dim: int) -> Term:
@@ -217,13 +334,19 @@ def concatenated(terms: Sequence[Term], dim: int) -> Term:
     left = torch.cat([term.left for term in terms], dim)
     if isinstance(first, Shared):
         return Shared(left, first.right)
-    return first._replace(left=left, right=torch.cat([term.right for term in terms], dim))
+    right = torch.cat([term.right for term in terms], dim)
+    if isinstance(first, Patches) and dim:
+        starts = itertools.accumulate((term.right.size(2) for term in terms), initial=0)
+        taps = [cast(Patches, term).taps + at for term, at in zip(terms, starts, strict=False)]
+        return Patches(left, right, torch.cat(taps))
+    return first._replace(left=left, right=right)
 
 
 def inner(a: Term, b: Term, pairs: int) -> Tensor:
     """Cut the samples of each into ``pairs`` runs. All inner products between matching runs."""
     if isinstance(b, Shared):
         return a.project(b.right).view(pairs, -1, 1) * b.left.view(pairs, 1, -1)
+    a, b = (spelt_out(a),) * 2 if a is b else (spelt_out(a), spelt_out(b))
     if isinstance(a, Shared) or (isinstance(a, Lookup) and isinstance(b, Outer)):
         return inner(b, a, pairs).mT
     left, other = _folded(a.left, pairs), _folded(b.left, pairs)

@@ -15,7 +15,8 @@ from batchrules.factored.form import Axis, Form, unsorted
 from batchrules.factored.matrix import Matrix, zipped
 from batchrules.factored.ops import entrywise, table
 from batchrules.factored.ops.table import require, serves
-from batchrules.factored.stacks import CHUNK, working_dtype
+from batchrules.factored.stacks import working_dtype
+from batchrules.factored.terms import CHUNK
 from batchrules.factored.view import View, wrap_dim
 
 Dims = Sequence[int] | None
