@@ -18,6 +18,7 @@ FAMILIES = (
     "covariance",
     "ctc",
     "distance",
+    "dynamic_shapes",
     "embedding",
     "embedding_bag",
     "fake_quantize",

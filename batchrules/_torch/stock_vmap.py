@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch import apis
 from torch._functorch import vmap as _vmap
 from torch.utils import _pytree as pytree
 
@@ -20,6 +21,10 @@ class Inputs(NamedTuple):
     dims: list[int | None]
     leaves: list[Any]
     spec: pytree.TreeSpec
+
+
+def check_options(randomness: str, chunk_size: int | None) -> None:
+    apis.vmap(print, randomness=randomness, chunk_size=chunk_size)
 
 
 def flatten(func: Callable[..., Any], in_dims: Any, out_dims: Any, args: Any) -> Inputs:

@@ -48,10 +48,13 @@ def _parser() -> argparse.ArgumentParser:
             help="leave this op or family of rules to PyTorch; may be repeated",
         )
         subparser.add_argument(
+            "--vmap", action="store_true", help="give the script batchrules.vmap for torch's vmap"
+        )
+        subparser.add_argument(
             "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
         )
         subparser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    run.add_argument("--strict", action="store_true", help="make a fallback an error")
+    run.add_argument("--strict", action="store_true", help="make a fallback or a loop an error")
     explain.add_argument("--stock", action="store_true", help="do not install the rules")
 
     ops = add("ops", listings.ops, "show who serves an op: batchrules, PyTorch or the fallback")

@@ -12,20 +12,24 @@ import sys
 import types
 from pathlib import Path
 
+import torch
+
 import batchrules
 from batchrules.command import UsageError
 
 
 def run(options: argparse.Namespace) -> int:
     target = _prepare(options)
-    _install(options.exclude)
+    _install(options)
     return _execute(target, options.is_module, strict=options.strict)
 
 
 def explain(options: argparse.Namespace) -> int:
     target = _prepare(options)
+    if options.stock and options.vmap:
+        raise UsageError("--vmap needs the rules, so it does not go with --stock")
     if not options.stock:
-        _install(options.exclude)
+        _install(options)
     importlib.import_module("torch._dynamo")  # So that explain can turn compiling off.
     with batchrules.explain() as report:
         try:
@@ -34,11 +38,13 @@ def explain(options: argparse.Namespace) -> int:
             print(f"\n{report}")
 
 
-def _install(exclude: list[str]) -> None:
+def _install(options: argparse.Namespace) -> None:
     try:
-        batchrules.install(exclude)
+        batchrules.install(options.exclude)
     except ValueError as error:
         raise UsageError(error) from None
+    if options.vmap:
+        torch.vmap = torch.func.vmap = batchrules.vmap  # type: ignore[assignment]
 
 
 def _prepare(options: argparse.Namespace) -> str:

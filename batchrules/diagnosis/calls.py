@@ -60,6 +60,8 @@ class Call:
     results: list[Region] = field(default_factory=list)
     answered_by: Entry | None = None
     declined_by: Entry | None = None
+    # What it raised, in a line; empty if its run was dropped instead.
+    error: str | None = None
     kernels: list[KernelCall] = field(default_factory=list)
     inner: list[Call] = field(default_factory=list)
 

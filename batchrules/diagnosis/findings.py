@@ -30,9 +30,10 @@ class _Finding:
 def rows_for(call: Call, lines: SourceLines) -> list[Row]:
     """A row for each notable call in the tree. Each kernel's cost goes to the nearest one."""
     findings: list[_Finding] = []
+    culprit = _first_to_raise(call)
 
     def visit(call: Call, owner: _Finding | None) -> None:
-        kind = _kind_of(call)
+        kind = "raised" if call is culprit else _kind_of(call)
         # Nested vmaps see one call several times.
         if kind and not (owner and (owner.call.op, owner.kind) == (call.op, kind)):
             owner = _Finding(call, kind)
@@ -63,8 +64,17 @@ def rows_for(call: Call, lines: SourceLines) -> list[Row]:
     ]
 
 
+def _first_to_raise(call: Call) -> Call | None:
+    if not call.error:
+        return None
+    passed_on = call.inner and call.inner[-1].error == call.error
+    return _first_to_raise(call.inner[-1]) if passed_on else call
+
+
 def _kind_of(call: Call) -> Kind | None:
-    """None for a call that PyTorch's own rule served well."""
+    """None for a call that PyTorch's own rule served well, or that did not return."""
+    if call.error is not None:
+        return None
     if call.level is not None:
         if call.answered_by is None and _fell_back(call):
             return "fallback"
@@ -82,6 +92,8 @@ def _fell_back(call: Call) -> bool:
 
 
 def _advice(call: Call, kind: Kind) -> str:
+    if kind == "raised":
+        return str(call.error)
     if call.answered_by:
         name = call.answered_by.family or call.answered_by.name
         rule = f"{'batchrules' if call.answered_by.is_ours else 'your'} {call.answered_by.kind}"

@@ -18,7 +18,11 @@ from batchrules.core.signature import signature
 from batchrules.diagnosis.calls import Call, KernelCall, batched_call, regions, tensors_in
 from batchrules.diagnosis.findings import rows_for
 from batchrules.diagnosis.report import Report
+from batchrules.diagnosis.rows import Row
+from batchrules.diagnosis.runs import rows_for_event
 from batchrules.diagnosis.source_lines import SourceLines
+from batchrules.programs import errors
+from batchrules.programs.events import Event
 
 
 @contextlib.contextmanager
@@ -26,8 +30,9 @@ def explain() -> Iterator[Report]:
     """Report how vmap serves the ops that this thread calls in the ``with`` block.
 
     The report lists the ops that fell back to a loop, the rules that loop or copy a shared operand
-    per slice, and the ops that batchrules served, costliest first. It works with the rules
-    installed or not. The code runs slower meanwhile; the times are those of the kernels alone.
+    per slice, the ops that batchrules served or that raised, and where ``batchrules.vmap`` split
+    or ran again, costliest first. It works with the rules installed or not. The code runs slower
+    meanwhile; an op's time is that of its kernels alone.
     """
     report = Report()
     with contextlib.ExitStack() as undo:
@@ -90,20 +95,28 @@ class _Recorder:
         self.open.stack[-1].kernels.append(KernelCall(op, seconds, inputs, regions(result)))
         return result
 
+    def see_event(self, event: Event) -> None:
+        self._add(rows_for_event(event))
+
     @contextlib.contextmanager
     def recording(self, call: Call) -> Iterator[None]:
         stack = self.open.stack
         stack.append(call)
         try:
             yield
+        except BaseException as error:
+            call.error = errors.summary(error) if isinstance(error, Exception) else ""
+            raise
         finally:
             stack.pop()
             if stack:
                 stack[-1].inner.append(call)
             else:
-                rows = rows_for(call, self.lines)
-                for report in self.reports:
-                    report._add(rows)
+                self._add(rows_for(call, self.lines))
+
+    def _add(self, rows: list[Row]) -> None:
+        for report in self.reports:
+            report._add(rows)
 
 
 def _see_op(op: OpOverload, proceed: Kernel, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -17,6 +17,10 @@ _SUMMARY = {
     "loop": "looped inside a rule",
     "copy": "copied a shared operand per slice",
     "served": "served by batchrules",
+    "raised": "raised",
+    "split": "split into groups",
+    "rerun": "ran again",
+    "plain_loop": "ran as the plain loop",
 }
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["fallback", "loop", "copy", "served"]
+Kind = Literal["fallback", "loop", "copy", "served", "raised", "split", "rerun", "plain_loop"]
 
 
 @dataclass(frozen=True)
@@ -11,9 +11,12 @@ class Row:
     """The calls of one op from one source line that vmap served in one way.
 
     ``kind`` is "fallback" (no rule, so PyTorch looped), "loop" (a rule made one kernel call per
-    slice), "copy" (a rule copied a shared operand per slice) or "served" (by batchrules, with
-    neither fault). ``seconds`` and ``bytes`` are what the kernels took and allocated in all.
-    For a ``backward`` op the line is that of its forward.
+    slice), "copy" (a rule copied a shared operand per slice), "served" (by batchrules, with
+    neither fault) or "raised". ``seconds`` and ``bytes`` are what the kernels took and allocated
+    in all. For a ``backward`` op the line is that of its forward.
+
+    ``batchrules.vmap`` adds "split" (into ``group_sizes``), "rerun" and "plain_loop". Their
+    ``seconds`` are those of the dropped runs, or of the loop.
     """
 
     op: str
@@ -26,3 +29,4 @@ class Row:
     source: str
     backward: bool
     advice: str
+    group_sizes: tuple[int, ...] = ()

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import bisect
 import functools
-import inspect
 import os
 import site
 import sysconfig
 import threading
-from typing import NamedTuple
 
 from batchrules._torch import autograd_graph
-
-_MACHINERY = ("batchrules", "torch", "contextlib", "runpy")
-
-
-class Place(NamedTuple):
-    filename: str
-    lineno: int
+from batchrules.core import places
+from batchrules.core.places import Place
 
 
 class SourceLines:
@@ -52,16 +45,8 @@ class SourceLines:
 
 def _calling_line() -> Place:
     """The innermost line of the user's own files; failing that, of some other library."""
-    in_library = None
-    frame = inspect.currentframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
-            place = Place(frame.f_code.co_filename, frame.f_lineno)
-            if not place.filename.startswith(_library_folders()):
-                return place
-            in_library = in_library or place
-        frame = frame.f_back
-    return in_library or Place("<unknown>", 0)
+    own = (p for p in places.calling_lines() if not p.filename.startswith(_library_folders()))
+    return next(own, None) or places.calling_line()
 
 
 @functools.cache

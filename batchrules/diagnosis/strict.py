@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from batchrules._torch import dispatcher
+from batchrules.programs import plain_loop
 
 _REFUSAL = "hit the vmap fallback which is currently disabled"
 _WAY_OUT = (
@@ -17,10 +18,11 @@ _WAY_OUT = (
 def strict() -> Iterator[None]:
     """Make an op that vmap has no rule for raise a RuntimeError that names it.
 
-    Works as a ``with`` block or a decorator, with the rules installed or not. While any thread is
-    in such a block, it holds for all threads.
+    ``batchrules.vmap`` raises too, where it would run the plain loop. Works as a ``with`` block
+    or a decorator, with the rules installed or not. While any thread is in such a block, it holds
+    for all threads.
     """
-    with dispatcher.fallback_disabled():
+    with dispatcher.fallback_disabled(), plain_loop.forbidden():
         try:
             yield
         except RuntimeError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import vmap
 
 from batchrules.core.ops import aten
 from batchrules.native.op import Gradients, Op, Shape, over_slices
@@ -61,7 +62,7 @@ class _CdistBackward(Op):
         batch = self.shape(grad, x1, x2, dist, p)[:-2]
         dense = (t.expand(1, *batch, -1, -1).contiguous() for t in (grad, x1, x2, dist))
         # Under a vmap the rules supply the op's derivative, which torch 2.13 lacks.
-        return torch.func.vmap(backward)(*dense)[0]
+        return vmap(backward)(*dense)[0]
 
 
 class _Pdist(Op):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import vmap
 
 from batchrules._torch import backwards, custom_ops, layers
 from batchrules.core.batched import Batched
@@ -118,7 +119,7 @@ def over_slices(function: Callable[..., Tensor], ndim: int, *tensors: Tensor) ->
 
     dims = tuple(None if tensor.size(0) == 1 else 0 for tensor in tensors)
     operands = [tensor.squeeze(0) for tensor in tensors]
-    return torch.func.vmap(inner, dims)(*operands) if 0 in dims else inner(*operands)[None]
+    return vmap(inner, dims)(*operands) if 0 in dims else inner(*operands)[None]
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:

@@ -36,7 +36,7 @@ def vmap(
     Python side effects may repeat. What cannot be batched runs as the loop, with a
     ``LoopWarning``. The first call installs the rules, unless some are installed.
     """
-    torch.func.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)  # Its checks.
+    stock_vmap.check_options(randomness, chunk_size)
     hints = Hints()
 
     def call(args: Any, kwargs: dict[str, Any]) -> Any:

@@ -19,13 +19,15 @@ def check(
     in_dims: Any = 0,
     rtol: float | None = None,
     atol: float | None = None,
+    vmap: Callable[..., Any] | None = None,
 ) -> None:
     """Raise AssertionError unless ``vmap(fn, in_dims)(*args)`` equals the loop over slices.
 
     Compares values, shapes and dtypes, of the results and of the arguments after the call.
     Both sides run on copies. The tolerances are those of ``torch.testing.assert_close``.
+    ``vmap`` is ``torch.func.vmap``, unless ``batchrules.vmap`` is given.
     """
-    check_nested(fn, args, [in_dims], name=name_of(fn), rtol=rtol, atol=atol)
+    check_nested(fn, args, [in_dims], name=name_of(fn), rtol=rtol, atol=atol, vmap=vmap)
 
 
 def check_nested(
@@ -37,11 +39,12 @@ def check_nested(
     rtol: float | None = None,
     atol: float | None = None,
     reference: Callable[..., Any] | None = None,
+    vmap: Callable[..., Any] | None = None,
 ) -> None:
     """``check`` for vmaps within vmaps; ``levels`` holds the ``in_dims``, outermost first."""
     mapped, looped = _tensors_only(fn), _tensors_only(reference or fn)
     for in_dims in reversed(levels):
-        mapped, looped = torch.func.vmap(mapped, in_dims), loop(looped, in_dims)
+        mapped, looped = (vmap or torch.func.vmap)(mapped, in_dims), loop(looped, in_dims)
     vmap_args, loop_args = (
         pytree.tree_map_only(Tensor, strided_copy, tuple(args)) for _ in range(2)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -60,13 +61,27 @@ def check_rule(
     for sizes, layouts in batchings(len(tensors), written):
         built = [build_batch(v, sizes, layout) for v, layout in zip(versions, layouts, strict=True)]
         args, dims = zip(*built, strict=True)
-        # Zeros may not be valid input, so the example gives the shapes of an empty batch.
-        reference = (lambda *_: call(*map(dense_copy, tensors))) if 0 in sizes else None
+        levels = list(zip(*dims, strict=True))
+        compare = functools.partial(
+            check_nested, call, args, levels, name=name_of(op), rtol=rtol, atol=atol
+        )
         with dispatcher.fallback_disabled():
-            levels = list(zip(*dims, strict=True))
-            check_nested(
-                call, args, levels, name=name_of(op), rtol=rtol, atol=atol, reference=reference
-            )
+            if 0 in sizes:
+                _check_empty_batch(compare, lambda *_: call(*map(dense_copy, tensors)))
+            else:
+                compare()
+
+
+def _check_empty_batch(compare: Callable[..., None], example: Callable[..., Any]) -> None:
+    """Zeros may not be valid input, so the example gives the shapes. Where those depend on the
+    data, an empty batch has none, and the shapes are those for zeros, as in ``loop``."""
+    try:
+        compare(reference=example)
+    except AssertionError as failure:
+        try:
+            compare()
+        except Exception:
+            raise failure from failure.__cause__
 
 
 def _callable(op: Any) -> Callable[..., Any]:

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tools.rule_examples import Call
 
-SHAPE = "the result's shape depends on the data"
+SHAPE = "the results' shapes differ between slices"
 SCALAR = "returns a Python scalar"
 SPARSE = "vmap has no sparse layouts"
 STORAGE = "addresses storage, which the slices share"
@@ -22,21 +21,11 @@ class Row(NamedTuple):
     is_argument: Callable[[Call, Tensor], bool] | None = None
 
 
-def _is_mask(call: Call, tensor: Tensor) -> bool:
-    return tensor.dtype == torch.bool and tensor is not call.args[0]
-
-
 def _is_second(call: Call, tensor: Tensor) -> bool:
     return tensor is not call.args[0]
 
 
 UNBATCHABLE = {
-    "argwhere": Row(SHAPE),
-    "nonzero": Row(SHAPE),
-    "unique": Row(SHAPE),
-    "unique_consecutive": Row(SHAPE),
-    "masked_select": Row(SHAPE, "the mask", _is_second),
-    "__getitem__": Row(SHAPE, "a boolean index", _is_mask),
     "tensor_split": Row(SHAPE, "the indices", _is_second),
     "allclose": Row(SCALAR),
     "equal": Row(SCALAR),

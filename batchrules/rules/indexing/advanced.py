@@ -16,7 +16,7 @@ family = Family("indexing")
 Indices = Sequence[Tensor | None]
 
 _IN_PLACE = (aten.index_put_.default, aten._index_put_impl_.default)
-_MASKS = (torch.bool, torch.uint8)
+MASKS = (torch.bool, torch.uint8)
 
 
 @family.rule(
@@ -32,7 +32,7 @@ def mask_among_indices(
         return NotImplemented
 
     def call(x: Tensor, indices: Indices, *rest: Any) -> Tensor:
-        return op(x, _without_masks(x, indices, torch.nonzero), *rest)
+        return op(x, without_masks(x, indices, torch.nonzero), *rest)
 
     return per_sample(call, x, indices, *rest)
 
@@ -50,7 +50,7 @@ def index_put_in_place(
         return NotImplemented
 
     def put(x: Tensor, indices: Indices, values: Tensor) -> None:
-        indices = _without_masks(x, indices, torch.nonzero)
+        indices = without_masks(x, indices, torch.nonzero)
         dims, given = _indexed_dims(indices), [index for index in indices if index is not None]
         if _are_adjacent(dims):  # The indices' dims then lie in their place, and not in front.
             rank = max(index.dim() for index in given)
@@ -66,10 +66,10 @@ def put_under_batched_mask(
     op: OpOverload, x: Tensor, indices: Indices, values: Tensor, accumulate: bool, *unsafe: bool
 ) -> Any:
     """The result has a fixed shape, though the number of places written may not."""
-    if not any(i is not None and i.dtype in _MASKS and ask.batch_levels(i) for i in indices):
+    if not any(i is not None and i.dtype in MASKS and ask.batch_levels(i) for i in indices):
         return NotImplemented
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    first, mask = next((dim, index) for dim, index in given if index.dtype in _MASKS)
+    first, mask = next((dim, index) for dim, index in given if index.dtype in MASKS)
     others = [index for dim, index in given if dim != first]
     trailing = x.dim() - first - mask.dim()
     if not others and not (values.dim() > trailing >= 0 and values.size(-trailing - 1) != 1):
@@ -77,7 +77,7 @@ def put_under_batched_mask(
     elif values.numel() == 1 and mask.dim() and all(map(_is_one_place, others)):
         result = _put_with_spare_place(x, indices, first, values, accumulate)
     else:
-        return op(x, _without_masks(x, indices, _equally_many), values, accumulate, *unsafe)
+        return op(x, without_masks(x, indices, _equally_many), values, accumulate, *unsafe)
     return x.copy_(result) if ask.writes(op) else result
 
 
@@ -102,13 +102,13 @@ def _put_with_spare_place(
     x: Tensor, indices: Indices, dim: int, value: Tensor, accumulate: bool
 ) -> Tensor:
     """The mask at ``dim`` becomes indices padded with -1, which is a place added for them."""
-    plain = _without_masks(x, indices, lambda mask: mask.nonzero_static(size=mask.numel()))
+    plain = without_masks(x, indices, lambda mask: mask.nonzero_static(size=mask.numel()))
     roomy = torch.cat([x, x.new_zeros(*x.shape[:dim], 1, *x.shape[dim + 1 :])], dim)
     return aten.index_put(roomy, plain, value, accumulate).narrow(dim, 0, x.size(dim)).contiguous()
 
 
 def _is_one_place(index: Tensor) -> bool:
-    return index.dtype not in _MASKS and index.numel() == 1
+    return index.dtype not in MASKS and index.numel() == 1
 
 
 def _equally_many(mask: Tensor) -> Tensor:
@@ -121,13 +121,13 @@ def _equally_many(mask: Tensor) -> Tensor:
     return torch.nonzero_static(mask, size=count)
 
 
-def _without_masks(
+def without_masks(
     x: Tensor, indices: Indices, nonzero: Callable[[Tensor], Tensor]
 ) -> list[Tensor | None]:
     """Each mask becomes one index per dim that it covers."""
     plain: list[Tensor | None] = []
     for index in indices:
-        if index is not None and index.dtype in _MASKS:
+        if index is not None and index.dtype in MASKS:
             _check_mask(x, index, len(plain))
             plain += nonzero(index).unbind(1)
         else:
@@ -147,7 +147,7 @@ def _check_mask(x: Tensor, mask: Tensor, dim: int) -> None:
 
 def _has_misread_mask(indices: list[Batched | None]) -> bool:
     given = [index for index in indices if index is not None]
-    masks = [index for index in given if index.dtype in _MASKS]
+    masks = [index for index in given if index.dtype in MASKS]
     return len(given) > 1 and any(m.ndim != 1 for m in masks) and all(m.is_shared for m in masks)
 
 

@@ -1,0 +1,97 @@
+"""``unique`` and ``unique_consecutive``, where all slices have equally many distinct elements.
+
+Each element gets the number of its run of equal ones, and all results follow from those numbers.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrules.authoring import Batched, Family, OpOverload, aten, rehearse
+from batchrules.rules.indexing.indices import common_length, flat
+from batchrules.rules.indexing.selection import REFUSES
+
+family = Family("dynamic_shapes")
+
+Results = tuple[Batched, ...]
+
+
+@family.rule(aten._unique.default, aten._unique2.default, replaces=REFUSES, with_op=True)
+def unique(op: OpOverload, x: Batched, is_sorted: bool, *wanted: bool) -> Results:
+    rehearse(op, x, is_sorted, *wanted)
+    return _of_elements(x, *_sorted_runs(flat(x)), wanted)
+
+
+@family.rule(aten.unique_consecutive.default, replaces=REFUSES, with_op=True)
+def unique_consecutive(
+    op: OpOverload, x: Batched, inverse: bool, counts: bool, dim: int | None
+) -> Results:
+    rehearse(op, x, inverse, counts, dim)
+    if dim is not None and not (dim == 0 and x.ndim == 1):
+        return _of_rows(x, dim, _runs(_columns(x, dim)), None)
+    return _of_elements(x, _runs(flat(x)[:, None]), None, (inverse, counts))
+
+
+@family.rule(aten.unique_dim.default, replaces=REFUSES, with_op=True)
+def unique_along(op: OpOverload, x: Batched, dim: int, *flags: bool) -> Results:
+    rehearse(op, x, dim, *flags)
+    return _of_rows(x, dim, *_sorted_runs(_lexical_keys(_columns(x, dim))))
+
+
+@family.rule(aten.unique_dim_consecutive.default, replaces=REFUSES, with_op=True)
+def unique_consecutive_along(op: OpOverload, x: Batched, dim: int, *flags: bool) -> Results:
+    rehearse(op, x, dim, *flags)
+    return _of_rows(x, dim, _runs(_columns(x, dim)), None)
+
+
+def _of_elements(
+    x: Batched, runs: Tensor, order: Tensor | None, wanted: tuple[bool, ...]
+) -> Results:
+    firsts, inverse, counts = _summary(runs, order)
+    extras = zip((inverse.view(x.batch_size, *x.shape), counts), wanted, strict=False)
+    absent = counts[:, :0]
+    values = flat(x).detach().gather(1, firsts)
+    return Batched(values), *(
+        Batched(extra if is_wanted else absent) for extra, is_wanted in extras
+    )
+
+
+def _of_rows(x: Batched, dim: int, runs: Tensor, order: Tensor | None) -> Results:
+    firsts, inverse, counts = _summary(runs, order)
+    rows = x.move().detach().movedim(x.physical_dim(dim), 1)
+    picked = rows.take_along_dim(firsts.view(*firsts.shape, *[1] * (x.ndim - 1)), 1)
+    return Batched(picked.movedim(1, x.physical_dim(dim))), Batched(inverse), Batched(counts)
+
+
+def _summary(runs: Tensor, order: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each run begins, each element's run, and the runs' lengths."""
+    count = common_length(Batched((runs[:, -1:] + 1).sum(1)), "unique", "use sort or bincount")
+    numbers = torch.arange(count + 1, device=runs.device).repeat(len(runs), 1)
+    bounds = torch.searchsorted(runs, numbers)
+    if order is None:
+        return bounds[:, :-1], runs, bounds.diff()
+    return order.gather(1, bounds[:, :-1]), runs.scatter(1, order, runs), bounds.diff()
+
+
+def _runs(columns: Tensor) -> Tensor:
+    """Along the last dim, number the stretches over which the last dim but one stays the same."""
+    changes = (columns[..., 1:] != columns[..., :-1]).any(-2)
+    return F.pad(changes.cumsum(-1), (min(columns.size(-1), 1), 0))
+
+
+def _sorted_runs(keys: Tensor) -> tuple[Tensor, Tensor]:
+    ordered, order = keys.detach().sort(stable=True)
+    return _runs(ordered.unsqueeze(-2)), order
+
+
+def _columns(x: Batched, dim: int) -> Tensor:
+    return x.move().movedim(x.physical_dim(dim), -1).unsqueeze(1).flatten(1, -2)
+
+
+def _lexical_keys(columns: Tensor) -> Tensor:
+    """A key for each position that sorts as its column does. Each round merges pairs of keys."""
+    while columns.size(1) > 1:
+        runs, order = _sorted_runs(columns)
+        ranks = F.pad(runs.scatter(-1, order, runs), (0, 0, 0, columns.size(1) % 2))
+        columns = ranks[:, 0::2] * columns.size(-1) + ranks[:, 1::2]
+    return columns[:, 0]
