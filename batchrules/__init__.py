@@ -7,7 +7,6 @@ from batchrules.core.dispatch import install, installed, uninstall
 from batchrules.core.registry import rewrite, rule
 from batchrules.diagnosis.recorder import explain
 from batchrules.diagnosis.strict import strict
-from batchrules.factored import layers as _layers  # noqa: F401
 from batchrules.factored.scope import factored
 from batchrules.programs.mapping import vmap
 from batchrules.programs.plain_loop import LoopWarning

@@ -6,6 +6,7 @@ import torch
 
 import batchrules
 from batchrules._torch import dispatcher
+from batchrules.factored import layers  # noqa: F401  (Else the first test to use it would add rules.)
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(

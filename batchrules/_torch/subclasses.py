@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -57,24 +56,21 @@ def as_in_a_kernel() -> Iterator[None]:
         yield
 
 
-@functools.cache
-def before_sharing_storage(callback: Callable[[Tensor], None]) -> dispatcher.Override:
-    """From now on, call back with each side of ``a.data = b`` if either is of a subclass.
+def intercept(op: dispatcher.OpOverload, function: Callable[..., Any]) -> dispatcher.Override:
+    """See the calls on subclasses of a composite op, which ``__torch_dispatch__`` gets in parts.
 
-    That assignment passes a storage on, and asks neither ``__torch_dispatch__`` nor
-    ``__torch_function__``. It only checks the two types, with the op that is covered here.
+    ``function`` takes the arguments, and returns the result or ``NotImplemented``.
     """
 
     def make_kernel(previous: dispatcher.Kernel) -> dispatcher.Kernel:
-        def kernel(keyset: Any, /, *tensors: Tensor) -> Any:
-            for tensor in tensors:
-                callback(tensor)
-            return previous(keyset, *tensors)
+        def kernel(keyset: Any, /, *args: Any) -> Any:
+            result = function(*args)
+            return previous(keyset, *args) if result is NotImplemented else result
 
         return kernel
 
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-    return dispatcher.Override(check, "PythonTLSSnapshot", make_kernel)
+    with dispatcher.overriding():
+        return dispatcher.Override(op, "PythonTLSSnapshot", make_kernel)
 
 
 def rounds_float32_products(device: torch.device) -> bool:

@@ -47,6 +47,39 @@ def outer_product(a: Tensor, b: Tensor) -> Any:
     return a[:, None].mm(b[None])
 
 
+@family.rewrite(aten.bilinear.default, when=_is_active)
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    """A linear layer on the products of the two inputs' entries."""
+    tensors = [a, b, weight] if bias is None else [a, b, weight, bias]
+    if not (
+        _is_weight(weight, ndim=3)
+        and min(a.dim(), b.dim()) > 0
+        and (a.shape[:-1], a.size(-1), b.size(-1)) == (b.shape[:-1], *weight.shape[1:])
+        and (bias is None or bias.shape == weight.shape[:1])
+        and all(tensor.dtype == weight.dtype for tensor in tensors)
+        and 2 * math.prod(a.shape[:-1]) < len(weight)
+        and not ask.under_autocast()
+    ):
+        return NotImplemented
+    return F.linear((a[..., None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias)
+
+
+@family.rewrite(aten.index.Tensor, when=_is_active)
+def rows_by_index(table: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """``table[ids]`` is an embedding, but its backward starts from a table of zeros per sample."""
+    if len(indices) != 1 or not _is_lookup(table, ids := indices[0]):
+        return NotImplemented
+    assert ids is not None
+    return F.embedding(torch.where(ids < 0, ids + len(table), ids), table)
+
+
+@family.rewrite(aten.index_select.default, when=_is_active)
+def selected_rows(table: Tensor, dim: int, ids: Tensor) -> Any:
+    if dim not in (0, -2) or ids.dim() != 1 or not _is_lookup(table, ids):
+        return NotImplemented
+    return F.embedding(ids, table)
+
+
 @family.rule(aten.convolution_backward.default, replaces=_REPLACES, when=_is_active, with_op=True)
 def convolution(op: OpOverload, grad: Batched, x: Batched, weight: Batched, *rest: Any) -> Any:
     """A linear layer on patches. If transposed, the input and the output change places."""
@@ -126,6 +159,28 @@ def _by_group(images: Batched, groups: int) -> Tensor:
     """From slices of (images, channels, *axes) to a factor."""
     rows = images.expand().flatten(3).mT.flatten(1, 2)
     return torch.unflatten(rows, 2, (groups, -1)).transpose(1, 2)
+
+
+def _is_weight(tensor: Tensor, ndim: int) -> bool:
+    """Whether its per-sample gradients are being taken, by nothing but ``grad`` under vmaps."""
+    return (
+        tensor.dim() == ndim
+        and ask.is_differentiated(tensor)
+        and tensor.is_leaf
+        and ask.under_vmap()
+        and ask.derivative_order() == 1
+    )
+
+
+def _is_lookup(table: Tensor, ids: Tensor | None) -> bool:
+    return (
+        ids is not None
+        and _is_weight(table, ndim=2)
+        and table.is_floating_point()
+        and ids.dtype in (torch.int32, torch.int64)
+        and ids.device == table.device
+        and 0 < 2 * ids.numel() < len(table)
+    )
 
 
 def _lookup_pays(grad: Batched, indices: Batched, height: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import threading
 from collections.abc import Iterator
 
@@ -36,6 +37,8 @@ class _Rules:
         self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
 
     def __enter__(self) -> None:
+        # Registered only now, so that programs which never ask for factors pay nothing for them.
+        importlib.import_module("batchrules.factored.layers")
         with self._lock:
             if not dispatch.is_installed():
                 self._undo.enter_context(dispatch.installed())

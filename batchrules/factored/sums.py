@@ -163,7 +163,7 @@ class Sum(Stack):
         if not self._has_cheap_products(len(weights)):
             return super().combine(weights)
         if fragile := self._fragile_samples():
-            (sound,) = torch.where(~self.measure.is_fragile)
+            (sound,) = torch.where(~self._is_fragile)
             total = self.zeros(len(weights), *self.shape)
             if len(sound):
                 total = self.take(sound).combine(weights[:, sound])
@@ -231,7 +231,13 @@ class Sum(Stack):
         return squares, most.square()
 
     def _fragile_samples(self) -> list[int]:
-        return torch.where(self.measure.is_fragile)[0].tolist() if self._can_cancel else []
+        return torch.where(self._is_fragile)[0].tolist() if self._can_cancel else []
+
+    @property
+    def _is_fragile(self) -> Tensor:
+        """Products in TF32 or bfloat16 round so coarsely that they bear less cancelling."""
+        is_coarse = self._gram_dtype != self.dtype
+        return self.measure.is_doubtful if is_coarse else self.measure.is_fragile
 
     @property
     def _can_cancel(self) -> bool:
@@ -241,7 +247,8 @@ class Sum(Stack):
         """A few rows are nearly always enough to show that, at no cost of Gram matrices."""
         least = torch.linalg.vector_norm(dense[:, :, ::_SPOT_CHECK], dim=(1, 2, 3))
         most = sum(term.magnitude(_FLOOR[self.dtype]) for term in self.cast(self.dtype))
-        return bool(((most <= _FRAGILE * least) & (least < math.inf)).all())
+        limit = _FRAGILE if self._gram_dtype == self.dtype else _DOUBTFUL
+        return bool(((most <= limit * least) & (least < math.inf)).all())
 
     def _exact(self, sample: int) -> Tensor:
         return self.take(torch.tensor([sample], device=self.device))._unguarded_dense(torch.float64)

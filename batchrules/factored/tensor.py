@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import dispatcher, subclasses
+from batchrules._torch import dispatcher, layers, subclasses
 from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.values import outside_transforms
 from batchrules.core.ops import aten, overloads
 from batchrules.core.results import map_instances
 from batchrules.core.signature import items_at, signature
-from batchrules.factored import memory, ops
+from batchrules.factored import memory, ops, respelling
 from batchrules.factored.terms import Unfit
 from batchrules.factored.view import View
 
@@ -57,7 +57,6 @@ class Factored(Tensor):
 
     @staticmethod
     def holding(view: View) -> Factored:
-        subclasses.before_sharing_storage(_before_sharing_storage)
         tensor = subclasses.hollow(Factored, view.shape, view.strides, view.dtype, view.device)
         memory.hold(tensor, view.stored)
         return tensor
@@ -128,6 +127,8 @@ def _viewed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _from_factors(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op in respelling.FUNCTIONS:
+        return respelling.FUNCTIONS[op](*args, **kwargs)
     if op not in ops.FUNCTIONS and op not in ops.WRITES:
         raise Unfit
     operands = map_instances(Factored, lambda t: memory.view_of(t) or _plain(t), args)
@@ -167,6 +168,20 @@ def _plain(tensor: Tensor) -> Tensor:
         return aten.alias.default(tensor)
 
 
-def _before_sharing_storage(tensor: Tensor) -> None:
-    if isinstance(tensor, Factored):
-        memory.make_dense(tensor, "Tensor.data")
+def _before_sharing_storage(*tensors: Tensor) -> Any:
+    """``a.data = b`` passes a storage on unseen. It only checks the two types, with this op."""
+    map_instances(Factored, lambda tensor: memory.make_dense(tensor, "Tensor.data"), tensors)
+    return NotImplemented
+
+
+def _cosine_similarity(a: Tensor, b: Tensor, *options: Any) -> Any:
+    if any(isinstance(x, Factored) for x in (a, b)) and not layers.is_autocast_on():
+        with contextlib.suppress(Unfit):
+            return respelling.cosine_similarity(a, b, *options)
+    return NotImplemented
+
+
+_intercepts = (
+    subclasses.intercept(aten._has_compatible_shallow_copy_type.default, _before_sharing_storage),
+    subclasses.intercept(aten.cosine_similarity.default, _cosine_similarity),
+)

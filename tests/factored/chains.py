@@ -187,6 +187,26 @@ def pick(x, rng, pool):
 
 
 @step
+def respelt(x, rng, pool):
+    dim, y = dim_of(x, rng), rng.choice([y for y in [x, *pool] if y.shape == x.shape])
+    index = torch.tensor(rng.choices(range(2), k=len(x)))
+    return rng.choice(
+        [
+            lambda: x.renorm(2, dim, 0.5),
+            lambda: x.renorm_(2, dim, 0.5),
+            lambda: x.flip(dim),
+            lambda: x.roll(1, dim),
+            lambda: numbers(rng, (2, *x.shape[1:]), x.dtype).index_add(0, index, x),
+            lambda: torch.dist(x, y),
+            lambda: torch.cosine_similarity(x, y[:1], dim, eps=1e-3),
+            lambda: torch.cdist(x.flatten(1)[:9], y.flatten(1)[:9]),
+            lambda: torch._foreach_sub([x, y], [y, x], alpha=2)[1],
+            lambda: x.isfinite().to(x.dtype),
+        ]
+    )()
+
+
+@step
 def write(x, rng, pool):
     y = operand(x, rng, pool)
     if isinstance(y, torch.Tensor) and y is not x:

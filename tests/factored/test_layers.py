@@ -75,6 +75,7 @@ CONVOLUTIONS = {
     "3-d": (nn.Conv3d(4, 16, 2), (4, 3, 2, 3)),
     "images": (nn.Conv2d(8, 16, 2), (2, 8, 2, 3)),
     "grouped": (nn.Conv2d(8, 32, 3, groups=2), (2, 8, 3, 4)),
+    "many pixels": (nn.Conv2d(16, 32, 3, padding=1, groups=2), (2, 16, 3, 3)),
     "same": (nn.Conv1d(8, 16, 4, padding="same"), (8, 3)),
     "circular": (nn.Conv1d(8, 16, 3, padding=1, padding_mode="circular"), (8, 3)),
     "transposed": (nn.ConvTranspose2d(16, 8, 3, 2, 1, 1), (16, 2, 2)),
@@ -96,6 +97,28 @@ def test_convolution(name):
 def test_embedding(options, dtype):
     ids = torch.randint(4, (BATCH, 2, 3), dtype=dtype)
     check_module(nn.Embedding(40, 5, **options), ids, factored="weight")
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [lambda w, ids: w[ids], lambda w, ids: w[ids - 4], lambda w, ids: w.index_select(0, ids[0])],
+)
+def test_embedding_by_indexing(look_up):
+    def loss(weights, ids):
+        return look_up(weights["w"], ids).sin().sum()
+
+    check(loss, {"w": rand(40, 5)}, torch.randint(8, (BATCH, 2, 3)), factored="w")
+
+
+@pytest.mark.parametrize("index", [40, -41])
+def test_an_index_beyond_the_table_is_refused(index):
+    ids = torch.tensor([[0], [index]])
+    with pytest.raises(IndexError):
+        by_factors(lambda weights, ids: weights["w"][ids].sum(), {"w": rand(40, 5)}, ids)
+
+
+def test_bilinear():
+    check_module(nn.Bilinear(5, 4, 12), rand(BATCH, 2, 5), rand(BATCH, 2, 4), factored="weight")
 
 
 def test_embedding_of_shared_indices():
@@ -165,11 +188,20 @@ def test_low_rank_adapter_merged_into_its_weight():
     assert_close(by_factors(*model), by_loop(*model))
 
 
-def test_weight_decay_in_the_loss():
+def test_weight_decay_in_the_loss_comes_out_dense():
     def loss(weights, x):
         return (x @ weights["w"]).sin().sum() + weights["w"].square().sum()
 
-    check(loss, {"w": rand(16, 24)}, rand(BATCH, 2, 16), factored="w")
+    model = loss, {"w": rand(16, 24)}, rand(BATCH, 2, 16)
+    assert_close(by_factors(*model), by_loop(*model))
+
+
+def test_convolution_used_at_two_sizes():
+    def loss(weights, x):
+        hidden = F.conv2d(x, weights["w"], padding=1).tanh()
+        return F.conv2d(hidden[..., 1:], weights["w"], padding=(1, 2), dilation=(1, 2)).sin().sum()
+
+    check(loss, {"w": rand(16, 16, 3, 3) / 8}, rand(BATCH, 16, 3, 3), factored="w")
 
 
 def test_ensemble():

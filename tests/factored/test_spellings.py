@@ -29,6 +29,10 @@ def column(g):
     return C.view(-1, *[1] * (g.dim() - 1))
 
 
+def matrices(g):
+    return g.flatten(2) if g.dim() > 2 else g[:, None]
+
+
 def scaled_one_by_one(g):
     for i in range(len(g)):
         g[i] *= C[i]
@@ -44,14 +48,14 @@ def scaled_where(g):
 OF_THE_STACK = {
     "norm": lambda g: g.flatten(1).norm(2, dim=-1),
     "vector_norm": lambda g: torch.linalg.vector_norm(g, dim=tuple(range(1, g.dim()))),
-    "matrix_norm": lambda g: torch.linalg.matrix_norm(g.flatten(2)),
-    "fro": lambda g: torch.norm(g.flatten(2), "fro", (1, 2)),
+    "matrix_norm": lambda g: torch.linalg.matrix_norm(matrices(g)),
+    "fro": lambda g: torch.norm(matrices(g), "fro", (1, 2)),
     "norm of all": lambda g: g.norm(),
     "norm of each": lambda g: torch.stack([each.norm() for each in g]),
-    "norm of norms": lambda g: g.flatten(2).norm(dim=2).norm(dim=1),
-    "column norms": lambda g: g.flatten(2).norm(dim=1),
+    "norm of norms": lambda g: matrices(g).norm(dim=2).norm(dim=1),
+    "column norms": lambda g: matrices(g).norm(dim=1),
     "square": lambda g: g.square().flatten(1).sum(1),
-    "self product": lambda g: (g * g).flatten(2).sum(-1).sum(-1),
+    "self product": lambda g: matrices(g * g).sum(-1).sum(-1),
     "abs": lambda g: (g.abs() ** 2).reshape(len(g), -1).mean(1),
     "einsum norm": lambda g: torch.einsum("b...,b...->b", g, g),
     "vecdot": lambda g: torch.linalg.vecdot(g.flatten(1), g.flatten(1)),
@@ -82,6 +86,14 @@ OF_THE_STACK = {
     "cosines": lambda g: F.cosine_similarity(g.flatten(1)[:, None], g.flatten(1)[None], dim=2),
     "cosine to the mean": lambda g: F.cosine_similarity(g.flatten(1), g.mean(0).view(1, -1)),
     "distances": lambda g: torch.cdist(g[:2].flatten(1), g[2:].flatten(1)),
+    "distances by products": lambda g: torch.cdist(
+        g[:2].flatten(1), g[2:].flatten(1), compute_mode="use_mm_for_euclid_dist"
+    ),
+    "pdist": lambda g: F.pdist(g.flatten(1)),
+    "dist": lambda g: torch.dist(g[:2], g[2:]),
+    "mse_loss": lambda g: F.mse_loss(g[:2], g[2:]),
+    "by user": lambda g: fixed(*g[:3].shape).index_add(0, ORDER % 2 * 2, g, alpha=2),
+    "isfinite": lambda g: (g.isfinite(), g.isnan(), g.isinf()),
     "centred": lambda g: (g - g.mean(0)).flatten(1).norm(dim=1),
     "difference": lambda g: (g[:2] - 2 * g[2:]).flatten(1).norm(dim=1),
     "mean of squares": lambda g: (g**2).mean(0),

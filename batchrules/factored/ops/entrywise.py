@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from batchrules.factored.form import Form
 from batchrules.factored.matrix import Matrix, zipped
 from batchrules.factored.ops import table
 from batchrules.factored.ops.table import require, serves
-from batchrules.factored.view import Operand, View
+from batchrules.factored.view import Operand, View, memory_order
 
 
 @serves(aten.clone.default, aten._to_copy.default)
@@ -115,10 +116,38 @@ def absolute(x: View) -> View:
 
 @serves(aten.nan_to_num.default)
 def nan_to_num(x: View, *replacements: float | None) -> View:
+    require(_is_finite(x))
+    return copy(x)
+
+
+@serves(aten.isnan.default, aten.isinf.default)
+def is_nan_or_infinite(x: View) -> Tensor:
+    require(_is_finite(x))
+    return _mask_like(x, False)
+
+
+@serves(aten.eq.Tensor)
+def equals_itself(a: View, b: Operand) -> Tensor:
+    """This and the next are how ``isfinite`` arrives."""
+    require(isinstance(b, View) and table.factored(a).is_same(b) and _is_finite(a))
+    return _mask_like(a, True)
+
+
+@serves(aten.ne.Scalar)
+def differs_from_infinity(x: View, value: Any) -> Tensor:
+    require(value == math.inf and _is_finite(x))
+    return _mask_like(x, True)
+
+
+def _is_finite(x: View) -> bool:
     """No entry is larger than its sample's norm."""
     squares = table.factored(x).form().matrix.total(lambda stack: stack.squares())
-    require(squares.max().sqrt() < torch.finfo(x.dtype).max)
-    return copy(x)
+    return bool(squares.max().sqrt() < torch.finfo(x.dtype).max)
+
+
+def _mask_like(x: View, value: bool) -> Tensor:
+    mask = torch.empty_permuted(x.shape, memory_order(x), dtype=torch.bool, device=x.device)
+    return mask.fill_(value)
 
 
 @serves(aten.where.self)
