@@ -97,6 +97,8 @@ class Absolute(Stack):
 
 
 def add(a: Stack, b: Stack) -> Stack:
+    if _is_zero(a) or _is_zero(b):
+        return b if _is_zero(a) else a
     if isinstance(a, Groups) or isinstance(b, Groups):
         return _by_group(add, a, b)
     if a.depth or b.depth:
@@ -248,6 +250,10 @@ def _dense_is_cheaper(a: Sum, b: Sum, pairs: int) -> bool:
 
 def _entries(stack: Stack) -> Tensor:
     return stack.values if isinstance(stack, Dense) else stack.dense()
+
+
+def _is_zero(stack: Stack) -> bool:
+    return isinstance(stack, Sum) and not stack.parts
 
 
 def _are_equal(a: Stack, b: Stack) -> bool:

@@ -140,6 +140,16 @@ def embedding_bag(grad: Batched, indices: Batched, *rest: Any) -> Any:
     return _as_lookup(rows, table, height)
 
 
+@family.rule(aten.slice_backward.default, replaces=_REPLACES, when=_is_active)
+def small_part(grad: Batched, shape: Sequence[int], *where: int) -> Any:
+    """A bias cut from one flat vector of weights, or the first rows of a table of positions."""
+    if making.is_factored(grad) or not weights.awaits_gradient(shape):
+        return NotImplemented
+    if not making.pays(4 * grad.shape.numel(), shape, grad):
+        return NotImplemented
+    return per_sample(aten.slice_backward, making.from_entries(grad), shape, *where)
+
+
 def _taps(
     x: Batched, kernel: Sequence[int], counts: Sequence[int], *window: Sequence[int]
 ) -> Tensor:

@@ -13,6 +13,7 @@ from batchrules._torch import layers
 from batchrules.core.batched import Batched
 from batchrules.factored.form import Form, axes_of
 from batchrules.factored.matrix import Matrix
+from batchrules.factored.stacks import Dense, Stack
 from batchrules.factored.sums import Sum
 from batchrules.factored.tensor import Factored
 from batchrules.factored.terms import Lookup, Outer, Patches, Term, patches_of
@@ -41,17 +42,27 @@ def pays(held: int, shape: Sequence[int], *operands: Batched) -> bool:
 
 def from_outer(left: Tensor, right: Tensor, shape: Sequence[int]) -> Batched:
     """The factors are (batch, groups, positions, m or n). ``shape`` is that of one gradient."""
-    return Batched(_below_vmaps(_Outer, left, right, shape))
+    return Batched(_below_vmaps(_Outer, [left, right], shape))
 
 
 def from_patches(left: Tensor, pixels: Tensor, taps: Tensor, shape: Sequence[int]) -> Batched:
     """As ``from_outer``, for the right factor ``patches_of(pixels, taps)``."""
-    return Batched(_below_vmaps(_Patches, left, pixels, shape, taps))
+    return Batched(_below_vmaps(_Patches, [left, pixels], shape, taps))
 
 
 def from_lookup(rows: Tensor, entries: Tensor, shape: Sequence[int]) -> Batched:
     """The rows are (batch, 1, positions), and the entries have the table's width after that."""
-    return Batched(_below_vmaps(_Lookup, rows, entries, shape))
+    return Batched(_below_vmaps(_Lookup, [rows, entries], shape))
+
+
+def from_entries(values: Batched) -> Batched:
+    """The same values, as a tensor that can be a part of a factored one."""
+    return Batched(_below_vmaps(_Entries, [values.expand()], values.shape))
+
+
+def is_factored(operand: Batched) -> bool:
+    *_, plain = layers.peel(operand.value)
+    return isinstance(plain, Factored)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -60,19 +71,18 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return is_real or isinstance(plain, Factored)
 
 
-def _below_vmaps(function: Any, left: Tensor, right: Tensor, *rest: Any) -> Tensor:
-    """Each outer vmap that batches a factor adds a leading dim to both."""
+def _below_vmaps(function: Any, tensors: Sequence[Tensor], *rest: Any) -> Tensor:
+    """Each outer vmap that batches one of the tensors adds a leading dim to all."""
     level = layers.current_level()
     if level is None:
-        if layers.records_grad(left, right):
-            return function.apply(left, right, *rest)
-        return function.forward(left, right, *rest)
-    factors = [Batched(*layers.unwrap(t, level), layers.vmap_sizes()[-1]) for t in (left, right)]
+        run = function.apply if layers.records_grad(*tensors) else function.forward
+        return run(*tensors, *rest)
+    factors = [Batched(*layers.unwrap(t, level), layers.vmap_sizes()[-1]) for t in tensors]
     is_shared = all(factor.is_shared for factor in factors)
 
     def below() -> Tensor:
-        a, b = (factor.value if is_shared else factor.expand() for factor in factors)
-        return _below_vmaps(function, a, b, *rest)
+        inner = [factor.value if is_shared else factor.expand() for factor in factors]
+        return _below_vmaps(function, inner, *rest)
 
     result = layers.run_below(layers.keys_below(keep_autocast=False), below, (), {})
     return result if is_shared else layers.wrap(result, 0, level)
@@ -127,6 +137,22 @@ class _Lookup(_Product):
         return None, grad.unsqueeze(-3).gather(-2, rows.unsqueeze(-1).expand_as(entries)), None
 
 
+class _Entries(torch.autograd.Function):
+    @staticmethod
+    def forward(values: Tensor, shape: Sequence[int]) -> Tensor:
+        batch = values.shape[: values.dim() - len(shape)]
+        rows = _snapshot(values, len(shape)).flatten(1)
+        return _holding(Dense(rows[:, None, None]), batch, shape, values.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
 def _snapshot(factor: Tensor, ndim: int) -> Tensor:
     """A copy, since the user or autograd may write to the original. All samples are in dim 0."""
     shape = factor.shape[-ndim:]
@@ -137,6 +163,12 @@ def _tensor(
     term: Term, sides: tuple[int, ...], batch: Sequence[int], shape: Sequence[int]
 ) -> Factored:
     stack = Sum([term], len(term.left), sides, term.right.device)
+    return _holding(stack, batch, shape, term.dtype)
+
+
+def _holding(
+    stack: Stack, batch: Sequence[int], shape: Sequence[int], dtype: torch.dtype
+) -> Factored:
     whole = (*batch, *shape)
     form = Form(whole, axes_of(whole, len(batch)), Matrix.of(stack))
-    return Factored.holding(View.of(form, term.dtype))
+    return Factored.holding(View.of(form, dtype))

@@ -143,7 +143,8 @@ def mse_loss(a: Tensor, b: Tensor, reduction: int = 1) -> Tensor:
 
 def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """PyTorch's definition broadcasts first, and so copies a shared direction for each sample."""
-    require(a.dtype == b.dtype and a.dim() == b.dim() and eps >= 0)
+    require(a.dtype == b.dtype and eps >= 0)
+    a, b = a[(None,) * (b.dim() - a.dim())], b[(None,) * (a.dim() - b.dim())]
     dim = wrap_dim(dim, a.dim())
     require(all(m == n or 1 in (m, n) for m, n in zip(a.shape, b.shape, strict=True)))
     require(a.size(dim) == b.size(dim))

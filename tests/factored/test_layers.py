@@ -204,6 +204,24 @@ def test_convolution_used_at_two_sizes():
     check(loss, {"w": rand(16, 16, 3, 3) / 8}, rand(BATCH, 16, 3, 3), factored="w")
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_weights_cut_from_one_flat_vector(requires_grad):
+    def loss(weights, x):
+        flat = weights["flat"]
+        hidden = F.linear(x, flat[:384].view(16, 24), flat[384:400]).tanh()
+        return (hidden @ flat[400:].view(16, 12)).sin().sum()
+
+    x = rand(BATCH, 2, 24).requires_grad_(requires_grad)
+    check(loss, {"flat": rand(592)}, x, factored="flat")
+
+
+def test_first_rows_of_a_table():
+    def loss(weights, x):
+        return (x + weights["w"][: len(x)]).sin().sum()
+
+    check(loss, {"w": rand(40, 5)}, rand(BATCH, 3, 5), factored="w")
+
+
 def test_ensemble():
     def loss(w, x):
         return (x @ w).sin().sum()

@@ -84,7 +84,7 @@ OF_THE_STACK = {
     "cross": lambda g: g[:1].flatten(1) @ g[1:].flatten(1).T,
     "accumulated": lambda g: fixed(BATCH, BATCH).addmm_(g.flatten(1), g.flatten(1).T),
     "cosines": lambda g: F.cosine_similarity(g.flatten(1)[:, None], g.flatten(1)[None], dim=2),
-    "cosine to the mean": lambda g: F.cosine_similarity(g.flatten(1), g.mean(0).view(1, -1)),
+    "cosine to the mean": lambda g: F.cosine_similarity(g.flatten(1), g.mean(0).flatten()),
     "distances": lambda g: torch.cdist(g[:2].flatten(1), g[2:].flatten(1)),
     "distances by products": lambda g: torch.cdist(
         g[:2].flatten(1), g[2:].flatten(1), compute_mode="use_mm_for_euclid_dist"
@@ -97,6 +97,8 @@ OF_THE_STACK = {
     "centred": lambda g: (g - g.mean(0)).flatten(1).norm(dim=1),
     "difference": lambda g: (g[:2] - 2 * g[2:]).flatten(1).norm(dim=1),
     "mean of squares": lambda g: (g**2).mean(0),
+    "einsum squares": lambda g: torch.einsum("b...,b...->...", g, g),
+    "covariance": lambda g: torch.cov(g.flatten(1)),
     "variance": lambda g: g.var(0),
     "std_mean": lambda g: torch.std_mean(g, 0, correction=0),
     "regrouped": lambda g: torch.cat([g[1:], g[:1]]).index_select(0, ORDER).flatten(1) @ g[0].flatten(),

@@ -5,13 +5,16 @@ import time
 
 import torch
 
-from tools.benchmark import convolution, derivatives, jobs, kernels, peers, plumbing, rules
+from tools.benchmark import convolution, derivatives, factored, jobs, kernels, peers, plumbing, rules
 from tools.benchmark.measure import settings
 from tools.benchmark.table import markdown
 
 TABLES = {
     "workloads": jobs.speed,
     "peers": peers.peers,
+    "factored": factored.speed,
+    "every-entry": factored.every_entry,
+    "ghost": factored.ghost,
     "scaling": jobs.scaling,
     "rules": rules.rules,
     "rule-scaling": rules.rule_scaling,

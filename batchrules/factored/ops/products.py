@@ -29,7 +29,10 @@ def bmm(a: Factor, b: Factor) -> Factor:
     require(a.ndim == b.ndim == 3 and a.dtype == b.dtype and 0 not in (*a.shape, *b.shape))
     require((a.shape[0], a.shape[2]) == b.shape[:2])
     if isinstance(a, View) and isinstance(b, View):
-        return _inner_products(a, b.permute(_SWAPPED))
+        b = b.permute(_SWAPPED)
+        if a.shape[1] == b.shape[1] == 1:  # What is summed may be the samples, too.
+            return reductions.total(entrywise.mul(a, b), [2], keepdim=True)
+        return _inner_products(a, b)
     if isinstance(a, View):
         result = _with_dense(b.permute(_SWAPPED), a.permute(_SWAPPED), _SWAPPED).permute(_SWAPPED)
     else:

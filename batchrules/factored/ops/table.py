@@ -92,7 +92,8 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def matrix_of(operand: Operand, like: Form, dtype: torch.dtype) -> Matrix:
-    """Another operand in the arrangement of ``like``. A dense one must not differ by sample."""
+    """Another operand in the arrangement of ``like``. A dense one must be the same for all
+    samples, or for all entries."""
     if isinstance(operand, View):
         form = form_in(operand, dtype, like.shape)
         require(form.axes == like.axes)
@@ -100,7 +101,12 @@ def matrix_of(operand: Operand, like: Form, dtype: torch.dtype) -> Matrix:
     tensor = as_tensor(operand, like.matrix.device, dtype)
     if tensor.numel() == 1 and not tensor.any():
         return like.matrix._replace(blocks=())
-    require(like.is_shared(tensor))
+    if not like.is_shared(tensor):
+        amounts = like.per_sample(tensor)
+        if amounts is None or not is_finite(amounts):
+            raise Unfit
+        scale = amounts.to(torch.float64, copy=True)
+        return matrix_of(1, like, dtype).map(lambda stack: stack.scaled(scale))
     rows = like.rows_of(tensor)
     require(is_finite(rows[0]))
     return like.matrix.cut_alike(rows)
