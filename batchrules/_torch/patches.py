@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ from batchrules._torch import stock_vmap, wrappers
 
 _NO_SETUP = Function.setup_context
 _attribute_of: Any = type.__getattribute__
+_BUFFER_HOOKS = torch.nn.modules.module, "_global_buffer_registration_hooks"
 _CHECKPOINT = "_checkpoint_without_reentrant_generator"
 
 
@@ -40,7 +42,8 @@ class Patches:
 
     ``apply_function(cls, *args)`` serves the functions that ``torch.func`` refuses.
     ``module_hooks`` stands in for ``torch.utils.hooks.BackwardHook``. ``around_derivative()`` is
-    entered with each ``grad`` and ``jvp``. Fast paths do not see modes of the type ``mode``.
+    entered with each ``grad`` and ``jvp``. ``buffer_hook`` hears of each assignment to a buffer.
+    Fast paths do not see modes of the type ``mode``.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Patches:
         apply_function: Callable[..., Any],
         module_hooks: Callable[..., Any],
         around_derivative: Callable[[], contextlib.AbstractContextManager[Any]],
+        buffer_hook: Callable[..., None],
         mode: type,
     ) -> None:
         checkpoint = torch.utils.checkpoint
@@ -62,6 +66,7 @@ class Patches:
             (eager_transforms, "grad_increment_nesting", nesting),
             (eager_transforms, "jvp_increment_nesting", nesting),
         ]
+        self._buffer_hook = buffer_hook
         self._originals: dict[tuple[Any, str], Any] = {}
         self._users: set[object] = set()
         self._lock = threading.Lock()
@@ -73,6 +78,9 @@ class Patches:
                 for owner, name, replacement in self._replacements:
                     original = self._originals[owner, name] = getattr(owner, name)
                     setattr(owner, name, functools.partial(_in_scope, replacement, original))
+                # Not added to the table, over which another thread may be iterating.
+                hooks = self._originals[_BUFFER_HOOKS] = getattr(*_BUFFER_HOOKS)
+                setattr(*_BUFFER_HOOKS, ChainMap(hooks, {self: self._buffer_hook}))
                 functions.FunctionMeta.__getattribute__ = _pass_as_new_style  # type: ignore
 
     def release(self, user: object) -> None:

@@ -52,17 +52,21 @@ def scope() -> Any:
 
 
 def set_scope(value: object) -> None:
-    if value is None:
-        _C._remove_obj_from_tls(_SCOPE)
-    else:
+    if value is not None:
         _C._stash_obj_in_tls(_SCOPE, value)
+    elif _C._is_key_in_tls(_SCOPE):
+        _C._remove_obj_from_tls(_SCOPE)
 
 
-def allow_requires_grad(is_allowed: bool) -> bool:
-    """Set whether this thread may call ``requires_grad_`` under a transform; return how it was."""
+@contextlib.contextmanager
+def requires_grad_allowed() -> Iterator[None]:
+    """Let this thread call ``requires_grad_`` under a transform. A backward pass ends that."""
     before = _C._functorch.get_inplace_requires_grad_allowed()
-    _C._functorch.set_inplace_requires_grad_allowed(is_allowed)
-    return before
+    try:
+        _C._functorch.set_inplace_requires_grad_allowed(True)
+        yield
+    finally:
+        _C._functorch.set_inplace_requires_grad_allowed(before)
 
 
 def function_modes() -> list[Any]:
@@ -71,6 +75,21 @@ def function_modes() -> list[Any]:
 
 push_function_mode = _C._push_on_torch_function_stack
 pop_function_mode = _C._pop_torch_function_stack
+name_of = _vmap._get_name
+
+
+def restorer() -> Callable[[], None]:
+    """A function that puts this thread's modes back as they are now."""
+    count = _C._len_torch_function_stack()
+    records, pushes_forward = _C.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def restore() -> None:
+        while _C._len_torch_function_stack() > count:
+            pop_function_mode()
+        _C._set_grad_enabled(records)
+        _C._set_fwd_grad_enabled(pushes_forward)
+
+    return restore
 
 
 @contextlib.contextmanager

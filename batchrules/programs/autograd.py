@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import autograd_graph, layers, wrappers
+from batchrules._torch import autograd_graph, layers, stock_vmap, wrappers
 from batchrules.programs import errors, fresh, writes
 from batchrules.programs.calls import Args, Function, Kwargs
 from batchrules.programs.run import Run, entered, scope_beneath
@@ -29,7 +29,8 @@ def get_flag(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def set_requires_grad(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
-    result = func(wrappers.under_batching(tensor), *rest, **kwargs)
+    with stock_vmap.requires_grad_allowed():
+        result = func(wrappers.under_batching(tensor), *rest, **kwargs)
     return None if result is None else tensor
 
 

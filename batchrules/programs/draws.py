@@ -41,6 +41,9 @@ class Tape:
         return part
 
     def serve(self, op: OpOverload, draw: Callable[[], Any], args: Any, level: int) -> Any:
+        is_fill = self.is_batched and bool(signature(op).written)
+        if is_fill and not wrappers.is_batched_at(args[0], level):
+            return draw()  # It raises.
         call = (op, *(arg.shape if isinstance(arg, Tensor) else arg for arg in args))
         if self.position < len(self.draws) and self.draws[self.position].call == call:
             self.position += 1
@@ -77,6 +80,22 @@ def _see(op: OpOverload, draw: Callable[[], Any], args: Any) -> Any:
         tape.is_drawing = False
 
 
+def seeds_for(level: int) -> list[int]:
+    """One for each slice of the vmap at ``level``, if that may be run again. A part that draws
+    slice by slice is not taped, but these are."""
+    scope = current_scope()
+    if scope is None or level not in scope.tapes:
+        return []
+    with wrappers.without_function_modes(), wrappers.beneath(level + 1):
+        seeds, levels = wrappers.by_level(torch.randint(2**62, (), device="cpu"))
+    with wrappers.unseen():
+        return seeds.tolist() if levels == [level] else []
+
+
+def default_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
 _kernels: list[randomness.DrawKernels] = []
 
 
@@ -101,10 +120,8 @@ class Generators:
 
     def __init__(self, is_used: bool) -> None:
         self._states: dict[torch.Generator, Tensor] = {}
-        if is_used:
-            self.note(torch.default_generator)
-            for generator in torch.cuda.default_generators:
-                self.note(generator)
+        for generator in default_generators() if is_used else ():
+            self.note(generator)
 
     def note(self, generator: torch.Generator) -> None:
         if generator not in self._states:

@@ -12,7 +12,7 @@ from batchrules._torch import stock_vmap
 from batchrules._torch.patches import Patches
 from batchrules._torch.stock_vmap import Inputs
 from batchrules.core import dispatch
-from batchrules.programs import draws, functions, hooks, joining, plain_loop
+from batchrules.programs import buffers, draws, functions, hooks, joining, plain_loop
 from batchrules.programs.regrouping import Call
 from batchrules.programs.run import Hints, Scope, current_scope
 from batchrules.programs.watcher import Watcher
@@ -61,6 +61,7 @@ _patches = Patches(
     functools.partial(functions.apply, vmap),
     functools.partial(hooks.ModuleHooks, vmap),
     plain_loop.around_derivative,
+    buffers.before_replacing,
     Watcher,
 )
 
@@ -68,16 +69,21 @@ _patches = Patches(
 def _in_scope(compute: Callable[[], Any]) -> Any:
     if current_scope() is not None:
         return compute()
-    scope = Scope((), {}, [])
-    was_allowed = stock_vmap.allow_requires_grad(True)
+    scope, restore_modes = Scope((), {}, []), stock_vmap.restorer()
+
+    def leave() -> None:
+        stock_vmap.set_scope(None)
+        _patches.release(compute)
+
     try:
         _patches.acquire(compute)
         stock_vmap.set_scope(scope)
         result = compute()
-    finally:
-        stock_vmap.set_scope(None)
-        stock_vmap.allow_requires_grad(was_allowed)
-        _patches.release(compute)
+        leave()
+    except BaseException:  # Unlike ``finally``, this covers a Ctrl-C in ``leave`` too.
+        restore_modes()
+        leave()
+        raise
     if scope.loops:
         plain_loop.warn(scope.loops[0])
     return result

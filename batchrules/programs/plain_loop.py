@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from batchrules._torch import layers, randomness, wrappers
+from batchrules._torch import layers, randomness, stock_vmap, wrappers
 from batchrules._torch.stock_vmap import Inputs
 from batchrules.programs import calls, captured
 from batchrules.programs.calls import Args, Kwargs
@@ -104,6 +104,9 @@ class _AsPlainAutograd(TorchFunctionMode):
             if not levels and (func is Tensor.tolist or not args[0].requires_grad):
                 with wrappers.unseen():
                     return func(plain.detach(), *args[1:], **kwargs)
+        if "requires_grad" in calls.name_of(func):
+            with stock_vmap.requires_grad_allowed():
+                return func(*args, **kwargs)
         if kwargs.get("inplace") or kwargs.get("out") is not None or calls.may_write(func):
             return captured.write(func, args, kwargs)
         return func(*args, **kwargs)

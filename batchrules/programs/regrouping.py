@@ -129,6 +129,7 @@ class Call:
             has_returned.append(True)
             return output
 
+        watched.__name__ = stock_vmap.name_of(self.func)  # For stock's errors.
         has_returned: list[bool] = []
         before, outer = current_scope(), scope_beneath(run.level)
         if self.setting == "different":

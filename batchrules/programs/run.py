@@ -42,7 +42,7 @@ class Run:
     __slots__ = (
         *("arguments", "generators", "hints", "level", "randomness", "size", "state", "tape"),
         *("cumulative", "detached", "fresh", "page", "picks", "shadows", "verdict", "widened"),
-        "_markers",
+        *("_markers", "is_sequential"),
     )
 
     def __init__(
@@ -59,6 +59,7 @@ class Run:
         self.size, self.randomness, self.hints = size, randomness, hints
         self.arguments, self.state, self.tape, self.generators = arguments, state, tape, generators
         self.verdict: Verdict | None = None
+        self.is_sequential = False
         # Where the unbatched tensors of this run were made: by memory, and by id if detached.
         self.fresh: dict[int, Site] = {}
         self.detached: dict[int, Site] = {}
@@ -132,3 +133,16 @@ def entered(scope: Scope) -> Iterator[None]:
         yield
     finally:
         stock_vmap.set_scope(before)
+
+
+@contextlib.contextmanager
+def one_slice_at_a_time(level: int) -> Iterator[None]:
+    """Tell the run at ``level``, if there is one, that a call now stands for a single slice."""
+    runs = [run for run in open_runs() if run.level == level and not run.is_sequential]
+    try:
+        for run in runs:
+            run.is_sequential = True
+        yield
+    finally:
+        for run in runs:
+            run.is_sequential = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from batchrules._torch import autograd_graph, layers, randomness
+from batchrules.programs import draws
+from batchrules.programs.run import one_slice_at_a_time
 from batchrules.programs.slicing import Stack, Unstack, marker_for
 
 P = ParamSpec("P")
@@ -49,13 +51,14 @@ class _Loop(TorchFunctionMode):
         self.marker = marker_for(level, batch_size)
         self.first_node = autograd_graph.next_node_number()
         self.slices: dict[Tensor, Sequence[Tensor]] = {}
+        self.seeds = draws.seeds_for(level)
 
     def run(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outputs = []
         for index in range(self.count):
             self.index = index
             slice_args, slice_kwargs = self.current_slice((args, kwargs))
-            with self.random_state(), self:
+            with self.random_state(), one_slice_at_a_time(self.level), self:
                 output = body(*slice_args, **slice_kwargs)
             outputs.append(self.current_slice(output))
         name = getattr(body, "__name__", "fn")
@@ -87,13 +90,18 @@ class _Loop(TorchFunctionMode):
             self.slices[tensor] = Unstack.apply(self.marker, tensor)
         return self.slices[tensor][self.index]
 
-    def random_state(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def random_state(self) -> Iterator[None]:
         setting = randomness.setting(self.level)
-        if setting == "different":
-            return randomness.unbatched(self.level)
-        rewinds = setting == "same" and self.index < self.count - 1
+        rewinds = bool(self.seeds) or (setting == "same" and self.index < self.count - 1)
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        return torch.random.fork_rng(devices, enabled=rewinds)
+        with contextlib.ExitStack() as context:
+            context.enter_context(torch.random.fork_rng(devices, enabled=rewinds))
+            for generator in draws.default_generators() if self.seeds else ():
+                generator.manual_seed(self.seeds[self.index])
+            if setting == "different":
+                context.enter_context(randomness.unbatched(self.level))
+            yield
 
     def stack(self, name: str, column: Sequence[Any]) -> Any:
         if not all(isinstance(leaf, Tensor) for leaf in column):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from batchrules._torch import layers, stock_vmap, wrappers
+from batchrules._torch import layers, stock_vmap
 from batchrules.core import agreement
 from batchrules.programs import autograd, batch_norm, calls, errors, fresh, writes
 from batchrules.programs.calls import Args, Function, Kwargs
@@ -79,8 +79,7 @@ def _make(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not kwargs.get("requires_grad"):
         return writes.call(run, func, args, kwargs)
     made = writes.call(run, func, args, {**kwargs, "requires_grad": False})
-    wrappers.under_batching(made).requires_grad_()
-    return made
+    return autograd.set_requires_grad(run, Tensor.requires_grad_, (made,), {})
 
 
 _BY_NAME: dict[str, Handler] = {

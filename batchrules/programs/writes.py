@@ -44,7 +44,8 @@ def write(
         if run.batches(target):
             run.arguments.before_write(run, target)
         elif site := run.fresh.get(wrappers.memory_of(target)):
-            is_random = run.randomness == "different" and calls.fills_at_random(func, kwargs)
+            draws_apart = run.randomness == "different" and not run.is_sequential
+            is_random = draws_apart and calls.fills_at_random(func, kwargs)
             if is_random or any(_differs(run, x) for x in calls.operands(args, kwargs)):
                 fresh.batch_from_birth(
                     run, site, "each slice writes its own data into a new tensor"
@@ -93,6 +94,8 @@ def is_old(run: Run, tensor: Tensor) -> bool:
 
 
 def require_care(run: Run) -> None:
+    if run.is_sequential:
+        run.drop(Loop("a sequential part writes to a tensor from before the call", cells.WAY_OUT))
     if not run.hints.is_careful:
         run.hints.is_careful = True
         run.drop(Restart("all slices write to one tensor"))

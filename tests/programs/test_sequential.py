@@ -209,3 +209,14 @@ def test_it_needs_neither_the_rules_nor_a_vmap():
     x, w = mixed_signs(2, 3), rand(3)
     assert_close(by_argument(x[0], w), plain(x[0], w))
     assert_close(vmap(by_argument, (0, None))(x, w), per_slice(plain, x, w, None))
+
+
+@pytest.mark.parametrize("randomness", ["error", "same", "different"])
+def test_each_slice_gets_its_own_gradient_of_a_closed_over_weight(randomness):
+    def loss(w, x):
+        part = sequential(lambda x: (w * x).sum() if x.sum() > 0 else x.sum())
+        return part(x) + w.square().sum()
+
+    xs = torch.tensor([[1.0, 2], [-1, -1], [3, -2]])
+    found = vmap(grad(loss), (None, 0), randomness=randomness)(torch.zeros(2), xs)
+    assert found.tolist() == [[1, 2], [0, 0], [3, -2]]
