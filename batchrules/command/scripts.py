@@ -44,7 +44,7 @@ def _install(options: argparse.Namespace) -> None:
     except ValueError as error:
         raise UsageError(error) from None
     if options.vmap:
-        torch.vmap = torch.func.vmap = batchrules.vmap  # type: ignore[assignment]
+        torch.vmap = torch.func.vmap = batchrules.vmap
 
 
 def _prepare(options: argparse.Namespace) -> str:

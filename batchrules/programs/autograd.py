@@ -35,10 +35,10 @@ def set_requires_grad(run: Run, func: Function, args: Args, kwargs: Kwargs) -> A
 
 
 def get_grad_fn(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if run.batches(args[0]) and wrappers.is_batched_on_top(args[0]):
-        if func(wrappers.under_batching(args[0])) is not None:
-            way_out = "For a module's hook, use register_full_backward_hook."
-            run.drop(Loop("grad_fn is read, which stands for all slices at once", way_out))
+    is_hidden = run.batches(args[0]) and wrappers.is_batched_on_top(args[0])
+    if is_hidden and func(wrappers.under_batching(args[0])) is not None:
+        way_out = "For a module's hook, use register_full_backward_hook."
+        run.drop(Loop("grad_fn is read, which stands for all slices at once", way_out))
     return func(*args)
 
 

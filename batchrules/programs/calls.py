@@ -82,7 +82,7 @@ def targets(func: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
             (s, sig.names[s]) for sig in map(signature, _overloads(func)) for s in sig.written
         }
         positional = dict(enumerate(args))
-        return list(tensors_in([positional.get(at, kwargs.get(name)) for at, name in written]))  # type: ignore[arg-type]
+        return list(tensors_in([positional.get(at, kwargs.get(name)) for at, name in written]))
     return list(tensors_in([*args, *kwargs.values()][:1]))
 
 

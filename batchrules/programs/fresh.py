@@ -20,8 +20,10 @@ from batchrules.programs.run import Run, Site
 from batchrules.programs.verdicts import Again, Loop
 
 # The frames between a call in the program and a function mode.
-_RELAYS = (os.path.dirname(__file__), torch.overrides.__file__, torch._tensor.__file__)
-_RELAYS += (torch.nn.functional.__file__, torch.functional.__file__, torch._ops.__file__)
+_RELAYS = (
+    *(os.path.dirname(__file__), torch.overrides.__file__, torch._tensor.__file__),
+    *(torch.nn.functional.__file__, torch.functional.__file__, torch._ops.__file__),
+)
 # Their results may lie in memory that is not PyTorch's, or belong to an earlier tensor.
 _BORROWING = (torch.as_tensor, torch.asarray, torch.frombuffer)
 

@@ -1,4 +1,4 @@
-"""An ``autograd.Function`` that ``torch.func`` refuses: it has no ``setup_context``, or no ``vmap``.
+"""An ``autograd.Function`` that ``torch.func`` refuses: one without ``setup_context`` or ``vmap``.
 
 Its ``forward`` runs in the midst of the transforms, as any other code of the program, with
 recording off. Its derivatives are then attached to the results.

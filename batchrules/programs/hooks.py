@@ -53,7 +53,7 @@ class _Tap(torch.autograd.Function):
 
 
 class ModuleHooks:
-    """For one call of a module, with the methods that ``nn.Module`` calls on its ``BackwardHook``."""
+    """For one call of a module, with the methods of the ``BackwardHook`` that it replaces."""
 
     def __init__(self, vmap: Vmap, module: Any, hooks: Sequence[Any], pre_hooks: Sequence[Any]):
         self.vmap, self.module, self.hooks, self.pre_hooks = vmap, module, hooks, pre_hooks

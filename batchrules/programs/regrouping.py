@@ -240,11 +240,11 @@ def _hear(what: str, table: agreement.Table, agrees: bool) -> None:
     by_level = {run.level: run for run in runs}
     cause = f"the slices disagree on {what}"
     for level, size in zip(table.levels, table.values.shape, strict=False):
-        run, keys = by_level.get(level), table.per_slice(level)
+        own, keys = by_level.get(level), table.per_slice(level)
         if len(set(keys)) == 1:
             continue
-        if run and run.size == size:
-            run.drop(Split(cause, keys))
+        if own and own.size == size:
+            own.drop(Split(cause, keys))
         inside = next((run for run in runs if run.level > level), None)
         if inside:
             way_out = "Make the outer vmap a batchrules.vmap too."
