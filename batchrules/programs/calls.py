@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrules._torch import wrappers
 from batchrules._torch.dispatcher import OpOverload, OpOverloadPacket
 from batchrules.core.signature import signature
 
@@ -51,6 +52,17 @@ def only_describes(func: Function) -> bool:
 
 def reshapes_in_place(func: Function) -> bool:
     return name_of(func) in _RESHAPING
+
+
+def sets_own_data(func: Function, args: Args) -> bool:
+    """As ``x.data += 1`` and a needless ``module.to`` end. The transforms refuse even that."""
+    if name_of(func) != "data.__set__" or not isinstance(args[1], Tensor):
+        return False
+    with wrappers.without_function_modes():
+        old, new = (
+            (wrappers.memory_of(x), x.shape, x.stride(), x.storage_offset(), x.dtype) for x in args
+        )
+    return old == new
 
 
 def fills_at_random(func: Function, kwargs: Kwargs) -> bool:

@@ -104,6 +104,8 @@ class _AsPlainAutograd(TorchFunctionMode):
             if not levels and (func is Tensor.tolist or not args[0].requires_grad):
                 with wrappers.unseen():
                     return func(plain.detach(), *args[1:], **kwargs)
+        if calls.sets_own_data(func, args):
+            return None
         if "requires_grad" in calls.name_of(func):
             with stock_vmap.requires_grad_allowed():
                 return func(*args, **kwargs)

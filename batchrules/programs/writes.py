@@ -66,6 +66,8 @@ def write(
 
 
 def reshape(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if calls.sets_own_data(func, args):
+        return None
     if is_old(run, args[0]) and id(args[0]) not in run.detached and run.is_open():
         cause = f"{calls.name_of(func)} changes a tensor from before the call"
         run.drop(Loop(cause, cells.WAY_OUT))

@@ -119,6 +119,7 @@ WRITES = {
     "inplace": lambda x: F.leaky_relu(x, 0.5, inplace=True),
     "out": lambda x: torch.mul(x, 2, out=x),
     "data": lambda x: x.data.add_(1),
+    "data_operator": lambda x: setattr(x, "data", x.data.mul_(2)),
     "foreach": lambda x: torch._foreach_add_([x], 1),
     "aten": lambda x: torch.ops.aten.add_.Scalar(x, 1),
 }

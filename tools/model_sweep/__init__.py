@@ -1,0 +1,1 @@
+"""Per-sample gradients of small, unmodified models from other libraries, against plain autograd."""
