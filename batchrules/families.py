@@ -24,6 +24,7 @@ FAMILIES = (
     "foreach",
     "grid_sample",
     "group_norm",
+    "grouped_mm",
     "histogramdd",
     "in_place",
     "indexing",
