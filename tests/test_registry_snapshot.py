@@ -457,6 +457,7 @@ grid_sample rule grid_sampler_3d_backward
 group_norm rewrite group_norm
 group_norm rule native_group_norm
 group_norm rule native_group_norm_backward
+grouped_mm rule _grouped_mm
 histogramdd rule _histogramdd_bin_edges
 histogramdd rule _histogramdd_from_bin_cts
 histogramdd rule _histogramdd_from_bin_tensors
@@ -613,6 +614,7 @@ losses rule soft_margin_loss_backward
 losses rule triplet_margin_loss
 matmul rule mm
 memory_format rule _to_copy
+memory_format rule as_strided_
 memory_format rule clone
 memory_format rule empty_like
 memory_format rule full_like

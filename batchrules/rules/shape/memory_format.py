@@ -29,3 +29,23 @@ def channels_last(op: OpOverload, x: Batched, *args: Any, memory_format: Any, **
     last = x.move().movedim(channels, -1)
     dense = op(last, *args, memory_format=torch.contiguous_format, **kwargs)
     return Batched(dense.movedim(-1, channels))
+
+
+@family.rule(aten.as_strided_)
+def as_strided_(x: Batched, size: list[int], stride: list[int], offset: int | None) -> None:
+    """Global pooling marks its result as channels-last by the strides of its dims of size 1.
+
+    Those address nothing, so there is nothing to do.
+    """
+    first = x.move()[0]
+    is_same = (
+        tuple(size) == x.shape
+        and len(stride) == len(size)
+        and offset in (None, first.storage_offset())
+        and all(n == 1 or a == b for n, a, b in zip(size, stride, first.stride(), strict=True))
+    )
+    if not is_same and (x.shape.numel() or tuple(size) != x.shape):
+        raise RuntimeError(
+            "vmap: as_strided_ cannot change the shape or the strides of a batched tensor in "
+            "place. Use as_strided, and the tensor that it returns."
+        )

@@ -18,3 +18,11 @@ def volumes(op, n):
 def filled_afterwards(op, n):
     x = rand(2, 3, n // 2, n // 2)
     return Call(lambda x: op(x, memory_format=torch.channels_last).copy_(x), x)
+
+
+@example(aten.as_strided_)
+def pooled_from_hwc(op, n):
+    def pool(x):
+        return torch.nn.functional.adaptive_avg_pool2d(x.contiguous().permute(0, 3, 1, 2), 1)
+
+    return Call(pool, rand(2, n // 2, n // 2, 3))
