@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchrules import native
-from batchrules._torch import compile_caches, dispatcher, support
+from batchrules._torch import compile_caches, contiguity, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.core import kernels, registry
 from batchrules.core.ops import OpLike, overloads, suggest
@@ -143,6 +143,7 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
         _connections[slot].serve(entries)
     for name in names - _tripwires.keys():
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
+    contiguity.answer_for_channels_last(bool(requests) and "memory_format" not in excluded)
     _requests[:] = requests
 
     after = active_entries()
