@@ -35,6 +35,7 @@ FAMILIES = (
     "matmul",
     "memory_format",
     "narrow",
+    "older_vmap",  # It has no rules: it leads autograd's older vmap to those of the others.
     "one_hot",
     "pointwise",
     "pooling",

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import fnmatch
 import multiprocessing
 import sys
@@ -21,7 +22,7 @@ from pathlib import Path
 import torch
 
 import batchrules
-from batchrules.core import registry
+from batchrules.core import older_vmap, registry
 from tools.op_info.samples import all_ops, main_dtype
 from tools.op_info.transforms import TRANSFORMS
 from tools.op_info.trials import Effort, Outcome, outcomes
@@ -35,6 +36,7 @@ SIDES = ("stock", "batchrules")
 Pair = tuple[str, str]
 Survey = dict[Pair, Outcome]
 _TRANSFORMS = {transform.name: transform for transform in TRANSFORMS}
+_for_good = contextlib.ExitStack()
 
 
 def pairs(patterns: Sequence[str]) -> list[Pair]:
@@ -70,6 +72,7 @@ def _prepare(side: str) -> None:
     torch.set_num_threads(1)
     if side != "stock":
         batchrules.install()
+    _for_good.enter_context(older_vmap.watched())  # Or its loops would go unseen in stock.
 
 
 def _worst(pair: Pair, effort: Effort) -> Outcome:

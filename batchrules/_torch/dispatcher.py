@@ -228,11 +228,15 @@ _fallback_lock = threading.Lock()
 _fallback_bans: list[bool] = []
 
 
+def is_fallback_enabled() -> bool:
+    return _C._functorch._is_vmap_fallback_enabled()
+
+
 @contextlib.contextmanager
 def fallback_disabled() -> Iterator[None]:
     """Make vmap's loop fallback raise. The flag is process-wide, so overlapping uses count."""
     with _fallback_lock:
-        _fallback_bans.append(_C._functorch._is_vmap_fallback_enabled())
+        _fallback_bans.append(is_fallback_enabled())
         _C._functorch._set_vmap_fallback_enabled(False)
     try:
         yield

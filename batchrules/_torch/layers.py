@@ -16,6 +16,7 @@ _F: Any = torch._C._functorch
 # What entering a vmap layer turns off, and a rule needs back.
 _SUSPENDED_BY_VMAP = (
     "ADInplaceOrView",
+    "Batched",
     "Conjugate",
     "FuncTorchDynamicLayerFrontMode",
     "FuncTorchGradWrapper",
@@ -131,6 +132,14 @@ def has_values(tensor: Tensor) -> bool:
     return not (plain.is_meta or torch._subclasses.fake_tensor.is_fake(plain))
 
 
+def enter_vmap(batch_size: int, randomness: str) -> int:
+    return _F._vmap_increment_nesting(batch_size, randomness)
+
+
+def leave_vmap() -> None:
+    _F._vmap_decrement_nesting()
+
+
 @contextlib.contextmanager
 def vmap_level(batch_size: int) -> Iterator[int]:
     level = _F._vmap_increment_nesting(batch_size, "error")
@@ -142,7 +151,7 @@ def vmap_level(batch_size: int) -> Iterator[int]:
 
 @functools.cache
 def keyset(*names: str) -> Any:
-    keys = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
+    keys = (_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names)
     return functools.reduce(lambda a, b: a | b, keys)
 
 

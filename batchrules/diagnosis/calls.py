@@ -62,6 +62,8 @@ class Call:
     declined_by: Entry | None = None
     kernels: list[KernelCall] = field(default_factory=list)
     inner: list[Call] = field(default_factory=list)
+    # Whether autograd's older vmap made the call, slice by slice.
+    is_older_loop: bool = False
 
     def kernels_of_rule(self) -> Iterator[KernelCall]:
         """The kernels that this op's rule called, through any outer vmaps."""

@@ -65,6 +65,8 @@ def rows_for(call: Call, lines: SourceLines) -> list[Row]:
 
 def _kind_of(call: Call) -> Kind | None:
     """None for a call that PyTorch's own rule served well."""
+    if call.is_older_loop:
+        return "fallback"
     if call.level is not None:
         if call.answered_by is None and _fell_back(call):
             return "fallback"
@@ -90,6 +92,8 @@ def _advice(call: Call, kind: Kind) -> str:
         return f"This is {rule} '{name}'. {_REMEDIES[kind]}"
     if call.declined_by:
         return f"The rule '{call.declined_by.name}' declined these arguments. {_REMEDIES[kind]}"
+    if call.is_older_loop and call.op.namespace == "aten":
+        return "Call batchrules.install(), and exclude neither this op nor 'older_vmap'."
     registry.load_families()
     has_rule = any(entry.op == call.op for entry in registry.entries())
     if not dispatch.is_installed():

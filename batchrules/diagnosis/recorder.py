@@ -12,7 +12,7 @@ import torch
 
 from batchrules._torch import interception, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules.core import kernels, promotion
+from batchrules.core import kernels, older_vmap, promotion
 from batchrules.core.registry import Entry
 from batchrules.core.signature import signature
 from batchrules.diagnosis.calls import Call, KernelCall, batched_call, regions, tensors_in
@@ -122,6 +122,14 @@ def _see_entry(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
     return recorder.see_entry(entry, args, kwargs)
 
 
+def _see_older_loop(op: OpOverload, loop: Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
+    recorder = interception.state()
+    if recorder is None:
+        return loop(*args, **kwargs)
+    with recorder.recording(Call(op, is_older_loop=True)):
+        return loop(*args, **kwargs)
+
+
 def _wait_for_accelerator(nested: Any) -> None:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
@@ -143,7 +151,8 @@ class _Hooks:
                 self._undo.enter_context(interception.compiling_off())
                 self._kernels = interception.VmapKernels(_see_op)
                 self._undo.callback(self._kernels.remove)
-                kernels.watcher = _see_entry
+                self._undo.enter_context(older_vmap.watched())
+                kernels.watcher, older_vmap.watcher = _see_entry, _see_older_loop
             self._users += 1
             return self._kernels
 
@@ -151,7 +160,7 @@ class _Hooks:
         with self._lock:
             self._users -= 1
             if not self._users:
-                kernels.watcher = None
+                kernels.watcher = older_vmap.watcher = None
                 self._undo.close()
                 del self._kernels
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from batchrules._torch import dispatcher
+from batchrules.core import older_vmap
 
 _REFUSAL = "hit the vmap fallback which is currently disabled"
 _WAY_OUT = (
@@ -20,7 +21,7 @@ def strict() -> Iterator[None]:
     Works as a ``with`` block or a decorator, with the rules installed or not. While any thread is
     in such a block, it holds for all threads.
     """
-    with dispatcher.fallback_disabled():
+    with dispatcher.fallback_disabled(), older_vmap.watched():
         try:
             yield
         except RuntimeError as error:

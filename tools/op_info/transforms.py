@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.func import jvp, vjp
+from torch.func import grad, jvp, vjp
 from torch.testing._internal.opinfo.core import OpInfo
 
+from batchrules import loop
 from batchrules.testing.layouts import SLICES, dense_copy
 from tools.op_info.samples import Sample, main_dtype
 
@@ -29,6 +30,8 @@ class Comparison(NamedTuple):
     expected: Callable[[Mapper], Function]
     # The last so many tensors are the cotangent of one call: a vmap batches all or none of them.
     cotangents: int = 0
+    # What maps ``actual``, if not ``torch.func.vmap``.
+    vmap: Callable[[Function, Any], Function] | None = None
 
 
 class Transform(NamedTuple):
@@ -37,6 +40,7 @@ class Transform(NamedTuple):
     derivative: Literal["reverse", "forward"] | None = None
     in_place: bool = False
     depth: int = 1
+    order: int = 1
 
     def applies_to(self, op: OpInfo) -> bool:
         if self.in_place and op.inplace_variant is None:
@@ -50,6 +54,7 @@ class Transform(NamedTuple):
             (dtype.is_floating_point or dtype.is_complex)
             and (op.supports_inplace_autograd if self.in_place else op.supports_autograd)
             and (op.supports_forward_ad or self.derivative == "reverse")
+            and (op.supports_gradgrad or self.order == 1)
         )
 
 
@@ -117,6 +122,114 @@ def _vmap_of_jvp(sample: Sample) -> Comparison:
     return Comparison([*sample.versions, *tangents], sample.written, *_sides(side, jvp, _jvp))
 
 
+def _older_vmap(function: Function, in_dims: Sequence[int | None]) -> Function:
+    """The vmap of ``is_grads_batched`` and ``vectorize``, whose callers put the batch first."""
+
+    def mapped(*args: Tensor) -> Sequence[Tensor]:
+        pairs = zip(args, in_dims, strict=True)
+        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in pairs]
+        dims = tuple(dim and 0 for dim in in_dims)
+        return torch._vmap_internals._vmap(lambda *xs: tuple(function(*xs)), dims)(*moved)
+
+    return mapped
+
+
+def _older_vmap_of_values(sample: Sample) -> Comparison:
+    """A custom backward may call any op on its batch of cotangents."""
+    return _values(sample)._replace(vmap=_older_vmap)
+
+
+def _older_vmap_of_pull_back(sample: Sample) -> Comparison:
+    """As in ``torch.autograd.grad(is_grads_batched=True)``."""
+    newer = _vmap_of_pull_back(sample)
+    return newer._replace(actual=newer.expected, vmap=_older_vmap)
+
+
+def _older_vmap_of_jvp(sample: Sample) -> Comparison:
+    """As in ``jacobian(vectorize=True, strategy="forward-mode")``: only tangents are batched."""
+
+    def side(over_batch: Mapper) -> Function:
+        function, *primals = _partial(_pure(sample), sample, [*map(dense_copy, sample.tensors)])
+        return over_batch(lambda *tangents: _jvp(function, primals, tangents)[1])
+
+    tangents = _directions([sample.tensors[i] for i in sample.differentiable])
+    return Comparison(tangents, set(), side, side, len(tangents), _older_vmap)
+
+
+def _older_vmap_of_hvp(sample: Sample) -> Comparison:
+    """As in ``hessian(vectorize=True)``: a batch of cotangents for the gradient."""
+
+    def side(over_batch: Mapper) -> Function:
+        function, *primals = _partial(_pure(sample), sample, [*map(dense_copy, sample.tensors)])
+        _, pull_back = _vjp(_plain_grad(_loss(function, is_linear=False)), *primals)
+        return over_batch(lambda *vectors: pull_back(list(vectors)))
+
+    vectors = _directions([sample.tensors[i] for i in sample.differentiable])
+    return Comparison(vectors, set(), side, side, len(vectors), _older_vmap)
+
+
+def _vmap_of_hvp(sample: Sample) -> Comparison:
+    """Formulas take another path for each tangent that is absent. So the loss is also linear,
+    which makes the cotangent a constant, and is also a function of each tensor alone."""
+    count, every = len(sample.tensors), range(len(sample.differentiable))
+    variants = [(False, list(every)), *((True, [i]) for i in every)]
+
+    def side(hvp: Callable[..., Any], over_batch: Mapper) -> Function:
+        def products(*args: Tensor) -> Sequence[Tensor]:
+            found: list[Tensor] = []
+            for is_linear, chosen in variants:
+                places = [sample.differentiable[i] for i in chosen]
+                function, *primals = _of_some(_pure(sample), places, args[:count])
+                found += hvp(_loss(function, is_linear), primals, [args[count + i] for i in chosen])
+            return found
+
+        return over_batch(products)
+
+    vectors = _directions([sample.tensors[i] for i in sample.differentiable])
+    sides = _sides(side, _forward_over_reverse, _reverse_over_reverse)
+    return Comparison([*sample.versions, *vectors], sample.written, *sides)
+
+
+def _hvp(sample: Sample) -> Comparison:
+    return _vmap_of_hvp(sample)._replace(vmap=loop)
+
+
+def _loss(function: Function, is_linear: bool) -> Callable[..., Tensor]:
+    def loss(*primals: Tensor) -> Tensor:
+        outputs = function(*primals)
+        pairs = zip(outputs, _weights(*((t.shape, t.dtype) for t in outputs)), strict=True)
+        terms = [(output * weight).real.sum() for output, weight in pairs]
+        return torch.stack([term if is_linear else term * term for term in terms]).sum()
+
+    return loss
+
+
+@functools.cache
+def _weights(*kinds: tuple[torch.Size, torch.dtype]) -> list[Tensor]:
+    """The same on each side. No random op, since vmap would refuse it."""
+    with torch._C._DisableFuncTorch():
+        return [torch.arange(s.numel()).add(1).cos().view(s).to(dtype) for s, dtype in kinds]
+
+
+def _forward_over_reverse(loss: Any, primals: Sequence[Tensor], vectors: Sequence[Tensor]) -> Any:
+    return jvp(grad(loss, tuple(range(len(primals)))), tuple(primals), tuple(vectors))[1]
+
+
+def _reverse_over_reverse(loss: Any, primals: Sequence[Tensor], vectors: Sequence[Tensor]) -> Any:
+    """The same product, since a Hessian is symmetric, in plain autograd."""
+    return _vjp(_plain_grad(loss), *primals)[1](list(vectors))
+
+
+def _plain_grad(loss: Callable[..., Tensor]) -> Function:
+    def gradients(*leaves: Tensor) -> Sequence[Tensor]:
+        value = loss(*leaves)
+        if not value.requires_grad:
+            return [torch.zeros_like(leaf) for leaf in leaves]
+        return torch.autograd.grad(value, leaves, create_graph=True, materialize_grads=True)
+
+    return gradients
+
+
 def _sides(side: Callable[..., Function], tested: Any, reference: Any) -> list[Any]:
     return [functools.partial(side, tested), functools.partial(side, reference)]
 
@@ -133,12 +246,15 @@ def _pure(sample: Sample) -> Function:
 
 def _partial(function: Function, sample: Sample, tensors: Sequence[Tensor]) -> list[Any]:
     """``function`` as one of the differentiable tensors alone, followed by those tensors."""
+    return _of_some(function, sample.differentiable, tensors)
 
+
+def _of_some(function: Function, places: Sequence[int], tensors: Sequence[Tensor]) -> list[Any]:
     def of_primals(*primals: Tensor) -> Sequence[Tensor]:
-        given = dict(zip(sample.differentiable, primals, strict=True))
+        given = dict(zip(places, primals, strict=True))
         return function(*(given.get(i, tensor) for i, tensor in enumerate(tensors)))
 
-    return [of_primals, *(tensors[i] for i in sample.differentiable)]
+    return [of_primals, *(tensors[i] for i in places)]
 
 
 def _directions(tensors: Sequence[Tensor], count: int = SLICES) -> list[list[Tensor]]:
@@ -184,9 +300,20 @@ COTANGENT = Transform("cotangent only", _vmap_of_pull_back, "reverse")
 VJP_VMAP = Transform("vjp(vmap)", _vjp_of_vmap, "reverse")
 VMAP_JVP = Transform("vmap(jvp)", _vmap_of_jvp, "forward")
 IN_PLACE_JVP = Transform("in-place vmap(jvp)", _vmap_of_jvp, "forward", in_place=True)
+JVP_GRAD = Transform("jvp(grad)", _hvp, "forward", order=2)
+VMAP_JVP_GRAD = Transform("vmap(jvp(grad))", _vmap_of_hvp, "forward", order=2)
+OLDER_VMAP = Transform("older vmap", _older_vmap_of_values)
+OLDER_IN_PLACE = Transform("in-place older vmap", _older_vmap_of_values, in_place=True)
+OLDER_NESTED = Transform("older vmap(older vmap)", _older_vmap_of_values, depth=2)
+OLDER_VJP = Transform("older vmap(vjp)", _older_vmap_of_pull_back, "reverse")
+OLDER_JVP = Transform("older vmap(jvp)", _older_vmap_of_jvp, "forward")
+OLDER_IN_PLACE_JVP = OLDER_JVP._replace(name="in-place older vmap(jvp)", in_place=True)
+OLDER_HESSIAN = Transform("older vmap(vjp(grad))", _older_vmap_of_hvp, "reverse", order=2)
 
 TRANSFORMS = (
     *(VMAP, IN_PLACE, NESTED),
     *(VMAP_VJP, IN_PLACE_VJP, COTANGENT, VJP_VMAP),
     *(VMAP_JVP, IN_PLACE_JVP),
+    *(JVP_GRAD, VMAP_JVP_GRAD),
+    *(OLDER_VJP, OLDER_JVP, OLDER_IN_PLACE_JVP, OLDER_HESSIAN),
 )

@@ -130,7 +130,7 @@ class Trial:
         # A random op on an empty tensor draws nothing, yet vmap asks what to do about it.
         may_draw = self.sample.is_random or not all(arg.numel() for arg in self.args)
         vmap = functools.partial(torch.func.vmap, randomness="different" if may_draw else "error")
-        return self._run(self.comparison.actual, vmap, self.args)
+        return self._run(self.comparison.actual, self.comparison.vmap or vmap, self.args)
 
     def against(self, expected: list[Tensor] | Exception) -> Outcome:
         """Whether vmap gives these tensors, or raises this type of exception."""
