@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -34,21 +34,33 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
     lower = torch._remove_batch_dim(tensor, 1, 1, 0)
     if not is_batched(lower):  # The usual case.
         return lower, [1]
-    levels: list[int] = []
+    levels, rest = [], tensor
     for level in itertools.count(1):
-        if not is_batched(tensor):
+        if not is_batched(rest):
             break
         # For a level that it lacks, a tensor gets a new dim of the size asked for.
-        lower, wider = (torch._remove_batch_dim(tensor, level, size, 0) for size in (1, 2))
+        lower, wider = (torch._remove_batch_dim(rest, level, size, 0) for size in (1, 2))
         if lower.size(0) == wider.size(0):
-            tensor = lower.movedim(0, len(levels)) if levels else lower
+            rest = lower
             levels.append(level)
+    for level in reversed(levels):
+        tensor = torch._remove_batch_dim(tensor, level, 1, 0)
     return tensor, levels
 
 
-def wrap(tensor: Tensor, dim: int, level: int) -> Tensor:
-    """Levels must be added from the outermost on."""
-    return torch._add_batch_dim(tensor, dim, level)
+def wrap(tensor: Tensor, levels: Iterable[int]) -> Tensor:
+    """Undo ``unwrap``."""
+    for level in levels:
+        tensor = torch._add_batch_dim(tensor, 0, level)
+    return tensor
+
+
+def follow(wrapper: Tensor, value: Tensor, levels: list[int]) -> None:
+    """Give a wrapper the new shape of its ``value``, after an op such as ``squeeze_``."""
+    if unwrap(wrapper)[0] is not value:
+        raise RuntimeError("vmap: cannot reshape in place a tensor whose batch is not in front")
+    with _C._ExcludeDispatchKeyGuard(layers.keyset(_KEY_NAME)):
+        wrapper.data = wrap(value, levels)
 
 
 @functools.cache

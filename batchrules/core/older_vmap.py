@@ -18,6 +18,7 @@ from batchrules._torch import dispatcher, layers, older_vmap
 from batchrules._torch.dispatcher import Kernel, OpOverload
 from batchrules._torch.older_rules import FAULTY
 from batchrules.core import promotion, registry
+from batchrules.core.batched import Batched
 from batchrules.core.results import map_instances
 from batchrules.core.signature import signature
 
@@ -113,7 +114,7 @@ def _kernel(name: str, previous: Kernel) -> Kernel:
 
     def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = dispatcher.op_named(name)
-        if name in _served and _can_forward(op) and (not is_faulty or is_faulty(*args, **kwargs)):
+        if name in _served and (not is_faulty or is_faulty(*args, **kwargs)):
             return _in_newer_vmap(op, args, kwargs)
         sig = signature(op)
         given = promotion.numbers_as_tensors(sig, *sig.complete(args, kwargs))
@@ -127,9 +128,15 @@ def _kernel(name: str, previous: Kernel) -> Kernel:
 
 
 @functools.cache
-def _can_forward(op: OpOverload) -> bool:
-    """The older wrapper cannot follow an op such as ``squeeze_``, which changes its shape."""
-    return torch.Tag.inplace_view not in op.tags
+def _keeps_strides(op: OpOverload) -> bool:
+    """Whether the result is a view, or is made to have the strides of another tensor."""
+    is_view = any(result.alias_info for result in dispatcher.schema(op).returns)
+    return is_view or op.name() == "aten::_new_zeros_with_same_feature_meta"
+
+
+@functools.cache
+def _reshapes_in_place(op: OpOverload) -> bool:
+    return torch.Tag.inplace_view in op.tags
 
 
 def _in_newer_vmap(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -159,13 +166,15 @@ def _in_newer_vmap(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
         if id(tensor) in originals:
             return originals[id(tensor)]
         dims = []
-        for old, new in reversed(newer.items()):
-            tensor, dim = layers.unwrap(tensor, new)
-            if dim is not None:
-                dims.append((dim, old))
-        for dim, old in reversed(dims):
-            tensor = older_vmap.wrap(tensor, dim, old)
-        return tensor
+        for level in reversed(newer.values()):
+            tensor, dim = layers.unwrap(tensor, level)
+            dims.append(dim)
+        # The older rules count on what the loop leaves: every batch in front, and dense slices.
+        for done, (level, dim) in enumerate(zip(newer, reversed(dims), strict=True)):
+            if dim != 0:
+                tensor = Batched(tensor, dim and done + dim, sizes[level]).expand(done)
+        is_final = _keeps_strides(op) or tensor.layout != torch.strided
+        return older_vmap.wrap(tensor if is_final else tensor.contiguous(), newer)
 
     try:
         for level in sorted(sizes):
@@ -176,4 +185,7 @@ def _in_newer_vmap(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
     finally:
         for _ in newer:
             layers.leave_vmap()
+    if _reshapes_in_place(op) and id(args[0]) in originals:
+        target = originals[id(args[0])]
+        older_vmap.follow(target, *unwrapped[id(target)])
     return map_instances(Tensor, to_older, result)

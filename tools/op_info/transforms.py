@@ -41,6 +41,8 @@ class Transform(NamedTuple):
     in_place: bool = False
     depth: int = 1
     order: int = 1
+    # The older vmap has no ``randomness``: it refuses every draw, as the newer does by default.
+    may_draw: bool = True
 
     def applies_to(self, op: OpInfo) -> bool:
         if self.in_place and op.inplace_variant is None:
@@ -196,7 +198,8 @@ def _hvp(sample: Sample) -> Comparison:
 
 def _loss(function: Function, is_linear: bool) -> Callable[..., Tensor]:
     def loss(*primals: Tensor) -> Tensor:
-        outputs = function(*primals)
+        # In full precision, so that only the op rounds.
+        outputs = [t.cdouble() if t.is_complex() else t.double() for t in function(*primals)]
         pairs = zip(outputs, _weights(*((t.shape, t.dtype) for t in outputs)), strict=True)
         terms = [(output * weight).real.sum() for output, weight in pairs]
         return torch.stack([term if is_linear else term * term for term in terms]).sum()
@@ -302,11 +305,11 @@ VMAP_JVP = Transform("vmap(jvp)", _vmap_of_jvp, "forward")
 IN_PLACE_JVP = Transform("in-place vmap(jvp)", _vmap_of_jvp, "forward", in_place=True)
 JVP_GRAD = Transform("jvp(grad)", _hvp, "forward", order=2)
 VMAP_JVP_GRAD = Transform("vmap(jvp(grad))", _vmap_of_hvp, "forward", order=2)
-OLDER_VMAP = Transform("older vmap", _older_vmap_of_values)
-OLDER_IN_PLACE = Transform("in-place older vmap", _older_vmap_of_values, in_place=True)
-OLDER_NESTED = Transform("older vmap(older vmap)", _older_vmap_of_values, depth=2)
+OLDER_VMAP = Transform("older vmap", _older_vmap_of_values, may_draw=False)
+OLDER_IN_PLACE = Transform("in-place older vmap", _older_vmap_of_values, in_place=True, may_draw=False)
+OLDER_NESTED = Transform("older vmap(older vmap)", _older_vmap_of_values, depth=2, may_draw=False)
 OLDER_VJP = Transform("older vmap(vjp)", _older_vmap_of_pull_back, "reverse")
-OLDER_JVP = Transform("older vmap(jvp)", _older_vmap_of_jvp, "forward")
+OLDER_JVP = Transform("older vmap(jvp)", _older_vmap_of_jvp, "forward", may_draw=False)
 OLDER_IN_PLACE_JVP = OLDER_JVP._replace(name="in-place older vmap(jvp)", in_place=True)
 OLDER_HESSIAN = Transform("older vmap(vjp(grad))", _older_vmap_of_hvp, "reverse", order=2)
 

@@ -48,6 +48,8 @@ def outcomes(
     samples = samples_of(name, dtype, transform.in_place)
     if transform.derivative:
         samples = [sample for sample in samples if sample.differentiable]
+    if not transform.may_draw:
+        samples = [sample for sample in samples if not sample.is_random]
     chosen = _spread(samples, effort.samples, draw)
     for sample in chosen:
         try:
