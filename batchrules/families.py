@@ -50,6 +50,7 @@ FAMILIES = (
     "spectral",
     "statistics",
     "tangents",
+    "torchvision",
     "unfold",
     "upsampling",
     "weight_norm",

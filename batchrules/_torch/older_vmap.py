@@ -82,23 +82,26 @@ def ops_with_newer_rules() -> set[str]:
 class Override:
     """A Python kernel on top of the older vmap's rule or loop for one op, until ``remove``.
 
-    It goes by name: making the ``OpOverload`` of every op would take ten times as long.
+    It goes by name: making the ``OpOverload`` of every op would take ten times as long. An op that
+    is not defined yet has no earlier kernel.
     """
 
-    def __init__(self, name: str, make_kernel: Callable[[Kernel], Kernel]) -> None:
-        self._name = name
-        kernel = make_kernel(_kernel_of(name).call_boxed)
+    def __init__(self, name: str, make_kernel: Callable[[Any], Kernel]) -> None:
+        self._name, previous = name, _kernel_of(name)
+        self.is_early = previous is None
+        kernel = make_kernel(previous and previous.call_boxed)
         dispatcher.hide_from_dynamo(kernel)
         self._library = _C._dispatch_library("IMPL", name.partition("::")[0], "", __file__, 0)
         self._library.impl(name, _KEY_NAME, kernel, True)
-        self._kernel = _kernel_of(name)
 
     def remove(self) -> None:
-        dispatcher.retire([self._kernel])
+        dispatcher.retire([_kernel_of(self._name)])
         self._library.reset()
 
 
 def _kernel_of(name: str) -> Any:
+    if not (name.startswith("aten::") or dispatcher.is_defined(name)):
+        return None
     return _C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY)
 
 

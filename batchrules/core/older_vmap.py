@@ -69,6 +69,9 @@ def watched() -> Iterator[None]:
 def _adopt(plan: _Plan) -> None:
     global _plan
     _plan = plan
+    for name in [name for name, override in _overrides.items() if override.is_early]:
+        if name not in (plan.with_rules or ()):
+            _overrides.pop(name).remove()
     if plan == _Plan():
         _carry_out()
     else:
@@ -103,8 +106,9 @@ def _carry_out() -> None:
 def _to_serve(looping: set[str]) -> set[str]:
     if _plan.with_rules is None:
         return set()
-    ruled = older_vmap.ops_with_newer_rules() | _plan.with_rules
+    ruled = older_vmap.ops_with_newer_rules()
     names = {name for name in looping if name.startswith("aten::") or name in ruled}
+    names |= _plan.with_rules - older_vmap.ops_with_rules()  # Also those yet to be defined.
     return (names | (FAULTY.keys() & older_vmap.ops_with_rules())) - _plan.spared
 
 

@@ -306,7 +306,9 @@ IN_PLACE_JVP = Transform("in-place vmap(jvp)", _vmap_of_jvp, "forward", in_place
 JVP_GRAD = Transform("jvp(grad)", _hvp, "forward", order=2)
 VMAP_JVP_GRAD = Transform("vmap(jvp(grad))", _vmap_of_hvp, "forward", order=2)
 OLDER_VMAP = Transform("older vmap", _older_vmap_of_values, may_draw=False)
-OLDER_IN_PLACE = Transform("in-place older vmap", _older_vmap_of_values, in_place=True, may_draw=False)
+OLDER_IN_PLACE = Transform(
+    "in-place older vmap", _older_vmap_of_values, in_place=True, may_draw=False
+)
 OLDER_NESTED = Transform("older vmap(older vmap)", _older_vmap_of_values, depth=2, may_draw=False)
 OLDER_VJP = Transform("older vmap(vjp)", _older_vmap_of_pull_back, "reverse")
 OLDER_JVP = Transform("older vmap(jvp)", _older_vmap_of_jvp, "forward", may_draw=False)
