@@ -25,6 +25,7 @@ FAMILIES = (
     "foreach",
     "grid_sample",
     "group_norm",
+    "grouped_mm",
     "histogramdd",
     "in_place",
     "indexing",
@@ -35,6 +36,7 @@ FAMILIES = (
     "matmul",
     "memory_format",
     "narrow",
+    "older_vmap",  # It has no rules: it leads autograd's older vmap to those of the others.
     "one_hot",
     "pointwise",
     "pooling",
@@ -49,6 +51,7 @@ FAMILIES = (
     "spectral",
     "statistics",
     "tangents",
+    "torchvision",
     "unfold",
     "upsampling",
     "weight_norm",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from batchrules._torch import dispatcher
+from batchrules.core import older_vmap
 from batchrules.programs import plain_loop
 
 _REFUSAL = "hit the vmap fallback which is currently disabled"
@@ -22,7 +23,7 @@ def strict() -> Iterator[None]:
     or a decorator, with the rules installed or not. While any thread is in such a block, it holds
     for all threads.
     """
-    with dispatcher.fallback_disabled(), plain_loop.forbidden():
+    with dispatcher.fallback_disabled(), older_vmap.watched(), plain_loop.forbidden():
         try:
             yield
         except RuntimeError as error:
