@@ -27,6 +27,7 @@ FAMILIES = (
     "foreach",
     "grid_sample",
     "group_norm",
+    "grouped_mm",
     "histogramdd",
     "in_place",
     "indexing",
@@ -37,6 +38,7 @@ FAMILIES = (
     "matmul",
     "memory_format",
     "narrow",
+    "older_vmap",  # It has no rules: it leads autograd's older vmap to those of the others.
     "one_hot",
     "pointwise",
     "pooling",
@@ -51,6 +53,7 @@ FAMILIES = (
     "spectral",
     "statistics",
     "tangents",
+    "torchvision",
     "unfold",
     "upsampling",
     "weight_norm",

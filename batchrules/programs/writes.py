@@ -44,7 +44,8 @@ def write(
         if run.batches(target):
             run.arguments.before_write(run, target)
         elif site := run.fresh.get(wrappers.memory_of(target)):
-            is_random = run.randomness == "different" and calls.fills_at_random(func, kwargs)
+            draws_apart = run.randomness == "different" and not run.is_sequential
+            is_random = draws_apart and calls.fills_at_random(func, kwargs)
             if is_random or any(_differs(run, x) for x in calls.operands(args, kwargs)):
                 fresh.batch_from_birth(
                     run, site, "each slice writes its own data into a new tensor"
@@ -65,6 +66,8 @@ def write(
 
 
 def reshape(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if calls.sets_own_data(func, args):
+        return None
     if is_old(run, args[0]) and id(args[0]) not in run.detached and run.is_open():
         cause = f"{calls.name_of(func)} changes a tensor from before the call"
         run.drop(Loop(cause, cells.WAY_OUT))
@@ -93,6 +96,8 @@ def is_old(run: Run, tensor: Tensor) -> bool:
 
 
 def require_care(run: Run) -> None:
+    if run.is_sequential:
+        run.drop(Loop("a sequential part writes to a tensor from before the call", cells.WAY_OUT))
     if not run.hints.is_careful:
         run.hints.is_careful = True
         run.drop(Restart("all slices write to one tensor"))
