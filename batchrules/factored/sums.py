@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from batchrules._torch import subclasses
 from batchrules.factored import terms
@@ -144,7 +145,7 @@ class Sum(Stack):
             return None
         kept, gone = (term if of_rows else term.transposed()).to(dtype)
         squares = (gone @ gone.mT @ kept).mul_(kept).sum(2)
-        lengths = torch.linalg.vector_norm(gone, dim=3, keepdim=True).add_(_FLOOR[dtype])
+        lengths = vector_norm(gone, dim=3, keepdim=True).add_(_FLOOR[dtype])
         most = (lengths.mT @ kept.abs())[:, :, 0].square_()
         is_sound = (most <= _DOUBTFUL**2 * squares) & (squares < math.inf)
         return squares.flatten(1) if is_sound.all() else None
@@ -199,6 +200,8 @@ class Sum(Stack):
 
     def _measure(self) -> Measure:
         dtype = self._gram_dtype
+        if (measure := self._measure_of_one_position()) is not None:
+            return measure
         squares, most = self._from_grams(dtype)
         is_sound = (most <= _DOUBTFUL**2 * squares) & (squares < math.inf)
         is_doubtful = ~(is_sound & (squares > _FLOOR[dtype] ** 2))
@@ -212,6 +215,18 @@ class Sum(Stack):
             for sample in doubtful[~is_sound].tolist():
                 squares[sample] = squares_of(self._exact(sample))[0]
         return Measure(squares, is_doubtful, is_fragile)
+
+    def _measure_of_one_position(self) -> Measure | None:
+        """A product of two norms, in which nothing cancels. Their squares must be in range."""
+        if not (len(self.parts) == self.positions == 1 and isinstance(self.parts[0], Outer)):
+            return None
+        left, right = (vector_norm(x, dim=(2, 3), dtype=self.dtype) for x in self.parts[0])
+        norms = torch.stack([left, right]).double()
+        least, most = (bound.item() for bound in norms.aminmax())
+        if not _FLOOR[self.dtype] < least <= most < math.inf:
+            return None
+        never = torch.zeros(self.count, dtype=torch.bool, device=self.device)
+        return Measure(norms.prod(0).square_().sum(1), never, never)
 
     def _from_grams(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Each sample's ``r**2`` and ``a**2``."""
@@ -245,7 +260,7 @@ class Sum(Stack):
 
     def _is_plainly_sound(self, dense: Tensor) -> bool:
         """A few rows are nearly always enough to show that, at no cost of Gram matrices."""
-        least = torch.linalg.vector_norm(dense[:, :, ::_SPOT_CHECK], dim=(1, 2, 3))
+        least = vector_norm(dense[:, :, ::_SPOT_CHECK], dim=(1, 2, 3))
         most = sum(term.magnitude(_FLOOR[self.dtype]) for term in self.cast(self.dtype))
         limit = _FRAGILE if self._gram_dtype == self.dtype else _DOUBTFUL
         return bool(((most <= limit * least) & (least < math.inf)).all())

@@ -19,10 +19,11 @@ def ghost_clipping(task: Task) -> Run:
     optimizer = torch.optim.SGD(model.parameters())
     options = {}
     if hasattr(model, "config"):  # Opacus needs a batch dim on every layer's input.
-        options["position_ids"] = torch.arange(task.x.size(1)).expand_as(task.x)
+        options["position_ids"] = torch.arange(task.x.size(1)).repeat(len(task.x), 1)
+    x = task.x.contiguous()
 
     def run() -> Weights:
-        scores = task.logits(wrapped(task.x, **options))
+        scores = task.logits(wrapped(x, **options))
         losses = F.cross_entropy(scores.flatten(0, -2), task.y.flatten(), reduction="none")
         per_sample = losses.view(len(task.x), -1).mean(1)
         DPTensorFastGradientClipping(wrapped, optimizer, per_sample, "sum").backward()
