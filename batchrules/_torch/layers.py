@@ -129,7 +129,8 @@ def has_values(tensor: Tensor) -> bool:
     if _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None:
         return False
     *_, plain = peel(tensor)
-    return not (plain.is_meta or torch._subclasses.fake_tensor.is_fake(plain))
+    is_fake = type(plain) is not Tensor and torch._subclasses.fake_tensor.is_fake(plain)
+    return not (plain.is_meta or is_fake)
 
 
 def enter_vmap(batch_size: int, randomness: str) -> int:

@@ -58,13 +58,12 @@ def set_scope(value: object) -> None:
         _C._remove_obj_from_tls(_SCOPE)
 
 
-@contextlib.contextmanager
-def requires_grad_allowed() -> Iterator[None]:
-    """Let this thread call ``requires_grad_`` under a transform. A backward pass ends that."""
+def allowing_requires_grad(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call that sets ``requires_grad``, which the transforms refuse."""
     before = _C._functorch.get_inplace_requires_grad_allowed()
     try:
         _C._functorch.set_inplace_requires_grad_allowed(True)
-        yield
+        return func(*args, **kwargs)
     finally:
         _C._functorch.set_inplace_requires_grad_allowed(before)
 

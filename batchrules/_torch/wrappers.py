@@ -14,7 +14,7 @@ _F: Any = torch._C._functorch
 
 _is_wrapped = _F.is_functorch_wrapped_tensor
 _inside = _F.get_unwrapped
-_level_of = _F.maybe_get_level
+level_of = _F.maybe_get_level
 is_batched_on_top = _F.is_batchedtensor
 _DIFFERENTIATING = (_F.TransformType.Grad, _F.TransformType.Jvp)
 
@@ -25,7 +25,7 @@ def depth() -> int:
 
 
 def is_batched_at(tensor: Tensor, level: int) -> bool:
-    while (found := _level_of(tensor)) != level:
+    while (found := level_of(tensor)) != level:
         if found < level and found != -2:  # -2 marks the wrapper of a grad that has returned.
             return False
         tensor = _inside(tensor)
@@ -35,6 +35,16 @@ def is_batched_at(tensor: Tensor, level: int) -> bool:
 def innermost(tensor: Tensor) -> Tensor:
     while _is_wrapped(tensor):
         tensor = _inside(tensor)
+    return tensor
+
+
+def up_to_date(tensor: Tensor) -> Tensor:
+    """Under ``functionalize`` a copy, which applies the writes that are still owed."""
+    inner = tensor
+    while _is_wrapped(inner):
+        if _F.is_functionaltensor(inner):
+            return tensor.detach().clone()
+        inner = _inside(inner)
     return tensor
 
 
@@ -57,7 +67,7 @@ def version(tensor: Tensor) -> int:
 
 def under(tensor: Tensor, level: int) -> Tensor:
     """The tensor without the wrappers of the transforms inside ``level``."""
-    while (found := _level_of(tensor)) > level or found == -2:
+    while (found := level_of(tensor)) > level or found == -2:
         tensor = _inside(tensor)
     return tensor
 
@@ -86,7 +96,7 @@ def _take_apart(tensor: Tensor) -> tuple[Tensor, dict[int, int]]:
     dims = {}
     while _is_wrapped(tensor):
         if is_batched_on_top(tensor):
-            dims[_level_of(tensor)] = _F.maybe_get_bdim(tensor)
+            dims[level_of(tensor)] = _F.maybe_get_bdim(tensor)
         tensor = _inside(tensor)
     return tensor, dims
 
@@ -94,14 +104,14 @@ def _take_apart(tensor: Tensor) -> tuple[Tensor, dict[int, int]]:
 def by_level(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """A plain view with a leading dim for each vmap that batches the tensor, and their levels."""
     plain, dims = _take_apart(tensor)
+    if list(dims.values()) in ([], [0]):
+        return plain, list(dims)
     owners: list[int | None] = [None] * (plain.dim() - len(dims))
     for level, dim in dims.items():
         owners.insert(dim, level)
     levels = sorted(dims)
-    if levels:
-        with _C._DisableFuncTorch():
-            plain = plain.movedim([owners.index(level) for level in levels], [*range(len(levels))])
-    return plain, levels
+    with _C._DisableFuncTorch():
+        return plain.movedim([*map(owners.index, levels)], [*range(len(levels))]), levels
 
 
 def writable(tensor: Tensor) -> Tensor:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from batchrules._torch import values, wrappers
@@ -16,15 +16,21 @@ _MOST_VALUES_SHOWN = 4
 
 
 class Table(NamedTuple):
-    """A value for each slice. ``values`` has a leading dim for each of the vmaps at ``levels``."""
+    """A Python value for each slice of some vmaps, in the order of their nested loops."""
 
-    values: Tensor
-    levels: list[int]
+    values: list[Any]
+    # The batch size of each of those vmaps by its level, outermost first.
+    sizes: dict[int, int]
 
     def per_slice(self, level: int) -> list[str]:
         """As text, NaN equals NaN and -0.0 differs from 0.0."""
-        with wrappers.unseen():
-            return list(map(repr, self.values.movedim(self.levels.index(level), 0).tolist()))
+        if len(self.sizes) == 1:
+            return list(map(repr, self.values))
+        step = math.prod(size for inner, size in self.sizes.items() if inner > level)
+        rows: list[list[Any]] = [[] for _ in range(self.sizes[level])]
+        for place, value in enumerate(self.values):
+            rows[place // step % len(rows)].append(value)
+        return list(map(repr, rows))
 
 
 # Hears of each read, and whether the slices agree. It may raise to regroup them.
@@ -32,12 +38,17 @@ listener: Callable[[str, Table, bool], None] | None = None
 
 
 def table_of(per_slice: Tensor | Batched) -> Table:
-    is_operand = isinstance(per_slice, Batched)
+    """For an empty batch zeros stand in, as they do for a rule."""
     tensor = per_slice.expand() if isinstance(per_slice, Batched) else per_slice
     with wrappers.without_function_modes():
-        # The copy applies what functionalization owes, and drops conjugate and negative bits.
-        plain, levels = wrappers.by_level(tensor.detach().clone())
-    return Table(plain, [*levels, wrappers.depth() + 1] if is_operand else levels)
+        plain, levels = wrappers.by_level(wrappers.up_to_date(tensor))
+        levels += [wrappers.depth() + 1] * isinstance(per_slice, Batched)
+        sizes = dict(zip(levels, plain.shape, strict=False))
+        with values.outside_transforms():
+            rows = plain if len(levels) == 1 else plain[None].flatten(0, len(levels))
+            return Table(
+                (rows if len(rows) else rows.new_zeros(1, *rows.shape[1:])).tolist(), sizes
+            )
 
 
 def agreed(what: str, per_slice: Tensor | Batched, way_out: str) -> Any:
@@ -50,26 +61,21 @@ def agreed(what: str, per_slice: Tensor | Batched, way_out: str) -> Any:
 
 
 def common_value(what: str, table: Table, way_out: str) -> Any:
-    with values.outside_transforms(), wrappers.without_function_modes():
-        rows = (
-            table.values.flatten(0, len(table.levels) - 1) if table.levels else table.values[None]
-        )
-        if not rows.size(0):  # An outer vmap's batch is empty. Zero stands in, as for this one's.
-            return torch.zeros(rows.shape[1:], dtype=rows.dtype).tolist()
-        found = rows.tolist()
-    counts = Counter(map(repr, found))
+    found = table.values
+    agrees = len(set(map(repr, found))) == 1
     if listener is not None:
-        listener(what, table, len(counts) == 1)
-    if len(counts) > 1:
+        listener(what, table, agrees)
+    if not agrees:
         raise RuntimeError(
             f"vmap: {what} must give one Python value for the whole batch, but the "
-            f"{len(found)} slices disagree: {_describe(counts)}. Use batchrules.vmap in place of "
+            f"{len(found)} slices disagree: {_describe(found)}. Use batchrules.vmap in place of "
             f"torch.func.vmap, which regroups the slices by that value. Or {way_out}."
         )
     return found[0]
 
 
-def _describe(counts: Counter[str]) -> str:
+def _describe(found: list[Any]) -> str:
+    counts = Counter(map(repr, found))
     parts = [f"{value} in {count}" for value, count in counts.most_common(_MOST_VALUES_SHOWN)]
     rest = len(counts) - len(parts)
     return ", ".join(parts) + (f", and {rest} more" if rest else "")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,22 +18,27 @@ from batchrules.programs.verdicts import Loop, Restart
 ALIAS_WAY_OUT = "Pass a clone of that argument, or write out of place."
 
 
+def as_index(rows: Sequence[int]) -> Tensor:
+    """Several times as fast as ``torch.tensor``."""
+    return torch.frombuffer(array.array("q", rows), dtype=torch.int64)
+
+
 class Arguments:
     def __init__(self, whole: Inputs, rows: list[int] | None, copies: bool) -> None:
         """``rows`` are the slices of the group; None is all."""
         self.whole, self.rows, self.copies = whole, rows, copies
         self.parts: dict[int, Tensor] = {}
         leaves, dims = list(whole.leaves), list(whole.dims)
-        self.index = None if rows is None else torch.tensor(rows, device="cpu")
+        self.index = None if rows is None else as_index(rows)
         for place, dim in enumerate(whole.dims):
             if dim is None:
                 continue
             part = leaves[place]
             if self.index is not None or copies:
-                part, dims[place] = part.movedim(dim, 0), 0
+                part, dims[place] = part.movedim(dim, 0) if dim else part, 0
                 part = part.clone() if self.index is None else part[self.index]
-            self.parts[place] = part
             # The program may reshape its argument in place, or ask for its gradient.
+            self.parts[place] = part
             leaves[place] = part[...] if part.layout == torch.strided else part
         self.inputs = Inputs(whole.size if rows is None else len(rows), dims, leaves, whole.spec)
         self.versions = [wrappers.version(part) for part in self.parts.values()]

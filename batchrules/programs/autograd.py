@@ -29,8 +29,8 @@ def get_flag(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def set_requires_grad(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
-    with stock_vmap.requires_grad_allowed():
-        result = func(wrappers.under_batching(tensor), *rest, **kwargs)
+    inner = wrappers.under_batching(tensor)
+    result = stock_vmap.allowing_requires_grad(func, inner, *rest, **kwargs)
     return None if result is None else tensor
 
 

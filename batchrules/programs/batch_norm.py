@@ -51,13 +51,12 @@ def normalize(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def to_float(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
+def takes_count(run: Run, tensor: Tensor) -> bool:
     """With ``momentum=None`` the module reads its counter, only to pass on 1 over it."""
-    (tensor,) = args
     if run.page and wrappers.memory_of(tensor) in run.page and _is_module_reading(tensor):
         run.cumulative = tensor
-        return 1.0
-    return writes.call(run, func, args, kwargs)
+        return True
+    return False
 
 
 def _is_module_reading(counter: Tensor) -> bool:

@@ -6,7 +6,6 @@ import itertools
 import warnings
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from batchrules._torch import layers, randomness, wrappers
@@ -33,21 +32,18 @@ def examine(run: Run, error: Exception, func: Function, args: Args, kwargs: Kwar
     sizes = dict(sorted(pair for x in operands for pair in layers.batch_sizes(x).items()))
     if 0 in sizes.values() or not all(map(layers.has_values, operands)):
         raise error
-    with wrappers.unseen(), warnings.catch_warnings(action="ignore"):
+    with wrappers.unseen(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         places = itertools.product(*map(range, sizes.values()))
         outcomes = [_try(func, args, kwargs, dict(zip(sizes, at, strict=True))) for at in places]
-        texts = [outcome and repr(outcome) for outcome in outcomes]
-        numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-        kinds = torch.tensor([numbers[text] for text in texts], device="cpu").view(
-            [*sizes.values()]
-        )
+    agrees = len(set(map(repr, outcomes))) == 1
     if agreement.listener is not None:
         what = f"whether {calls.name_of(func)} raises"
-        agreement.listener(what, agreement.Table(kinds, list(sizes)), len(numbers) == 1)
+        agreement.listener(what, agreement.Table(outcomes, sizes), agrees)
     if not any(outcomes):
         run.drop(Loop(f"{calls.name_of(func)} cannot be batched ({summary(error)})", WAY_OUT))
     # Slices that still differ are those of a stock vmap, whose error this is.
-    own = outcomes[0] if len(numbers) == 1 and outcomes[0] else error
+    own = outcomes[0] if agrees and outcomes[0] else error
     setattr(own, _EXAMINED, True)
     raise own from None
 

@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._torch import layers, stock_vmap
+from batchrules.programs.arguments import as_index
+
+_LARGE = 2**12
 
 # Some slices, and what the function returned for them.
 Part = tuple[Sequence[int], Any]
@@ -19,8 +22,7 @@ def of_groups(parts: Sequence[Part], out_dims: Any, first_row: int = 0) -> Any:
     """Each result has its batch dim where ``out_dims`` says. Errors count from ``first_row``."""
     named = [((rows[0] + first_row,), output) for rows, output in parts]
     order = [row for rows, _ in parts for row in rows]
-    is_sorted = order == sorted(order)
-    inverse = None if is_sorted else torch.tensor(order, device="cpu").argsort()
+    inverse = None if order == sorted(order) else as_index(order).argsort()
 
     def join(column: Sequence[Tensor], dim: int) -> Tensor:
         axis = dim % column[0].dim()
@@ -29,7 +31,8 @@ def of_groups(parts: Sequence[Part], out_dims: Any, first_row: int = 0) -> Any:
             return torch.cat(list(column), axis)
         first = column[0]
         if (
-            layers.transforms()
+            first.numel() < _LARGE
+            or layers.transforms()
             or layers.in_forward_mode()
             or not all(_is_bare(x, first) for x in column)
         ):
@@ -37,7 +40,7 @@ def of_groups(parts: Sequence[Part], out_dims: Any, first_row: int = 0) -> Any:
         # Per-sample gradients are large, and this copies them once.
         joined = first.new_empty(*first.shape[:axis], len(order), *first.shape[axis + 1 :])
         for (rows, _), part in zip(parts, column, strict=True):
-            joined.index_copy_(axis, torch.tensor(rows, device=first.device), part)
+            joined.index_copy_(axis, as_index(rows).to(first.device), part)
         return joined
 
     return _join(named, out_dims, join)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import linecache
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -75,15 +76,24 @@ def outputs_of(
         if setting == "error":
             context.enter_context(randomness.forbidden())
         level = context.enter_context(randomness.shared_layer()) if tapes else 0
-        for row in range(inputs.size):
-            pairs = zip(inputs.leaves, inputs.dims, strict=True)
-            leaves = [x if dim is None else x.select(dim, row) for x, dim in pairs]
+        is_flat = inputs.spec.num_nodes == len(inputs.leaves) + 1
+        columns = map(_slices, inputs.leaves, inputs.dims, itertools.repeat(inputs.size))
+        for row, leaves in enumerate(zip(*columns, strict=True)):
             if setting == "same":
                 generators.rewind()
             if tapes:
                 scope.tapes[level] = tapes[row]
-            outputs.append(func(*pytree.tree_unflatten(leaves, inputs.spec)))
+            outputs.append(
+                func(*(leaves if is_flat else pytree.tree_unflatten(leaves, inputs.spec)))
+            )
     return outputs
+
+
+def _slices(leaf: Any, dim: int | None, size: int) -> Iterable[Any]:
+    if dim is None:
+        return itertools.repeat(leaf, size)
+    # Autograd would refuse writes to the results of unbind.
+    return (leaf.select(dim, row) for row in range(size))
 
 
 def around_derivative() -> contextlib.AbstractContextManager[Any]:
@@ -107,8 +117,7 @@ class _AsPlainAutograd(TorchFunctionMode):
         if calls.sets_own_data(func, args):
             return None
         if "requires_grad" in calls.name_of(func):
-            with stock_vmap.requires_grad_allowed():
-                return func(*args, **kwargs)
+            return stock_vmap.allowing_requires_grad(func, *args, **kwargs)
         if kwargs.get("inplace") or kwargs.get("out") is not None or calls.may_write(func):
             return captured.write(func, args, kwargs)
         return func(*args, **kwargs)

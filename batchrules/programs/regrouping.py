@@ -239,7 +239,7 @@ def _hear(what: str, table: agreement.Table, agrees: bool) -> None:
         raise Dropped
     by_level = {run.level: run for run in runs}
     cause = f"the slices disagree on {what}"
-    for level, size in zip(table.levels, table.values.shape, strict=False):
+    for level, size in table.sizes.items():
         own, keys = by_level.get(level), table.per_slice(level)
         if len(set(keys)) == 1:
             continue

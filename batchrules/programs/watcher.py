@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from batchrules._torch import layers, stock_vmap
-from batchrules.core import agreement
-from batchrules.programs import autograd, batch_norm, calls, errors, fresh, writes
+from batchrules._torch import layers, stock_vmap, wrappers
+from batchrules.programs import autograd, batch_norm, calls, fresh, reads, writes
 from batchrules.programs.calls import Args, Function, Kwargs
 from batchrules.programs.run import Run, open_runs
-from batchrules.programs.verdicts import Loop
 
 Handler = Callable[[Run, Function, Args, Kwargs], Any]
+_call = writes.call
 
 
 class Watcher(TorchFunctionMode):
@@ -29,10 +28,19 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        handler = _handler_for(func)
+        handler, run = _handler_for(func), self.run
         if handler is None:
             return func(*args, **kwargs) if kwargs else func(*args)
-        return handler(self.run, func, args, kwargs or {})
+        if kwargs or handler is not _call or run.hints.is_careful:
+            return handler(run, func, args, kwargs or {})
+        # Most calls come here. It is ``writes.call`` unfolded, which halves our share of their time.
+        try:
+            result = func(*args)
+        except Exception as error:
+            result = writes.recover(run, error, func, args, {})
+        if type(result) is Tensor and wrappers.level_of(result) == run.level:
+            return result
+        return fresh.note(run, result, func, args, {})
 
 
 @contextlib.contextmanager
@@ -44,17 +52,6 @@ def watching_again() -> Iterator[None]:
             if run not in present:
                 modes.enter_context(Watcher(run))
         yield
-
-
-def _to_list(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    tensor = run.state.operand(run, args[0]) if run.hints.is_careful else args[0]
-    if not (layers.batch_levels(tensor) and layers.has_values(tensor) and run.is_open()):
-        return writes.call(run, func, args, kwargs)
-    table = agreement.table_of(tensor)
-    is_continuous = tensor.is_floating_point() or tensor.is_complex()
-    if is_continuous and run.level in table.levels and len(set(table.per_slice(run.level))) > 1:
-        run.drop(Loop("tolist() gives each slice other numbers", errors.WAY_OUT))
-    return agreement.common_value("tolist()", table, "keep the values in a tensor")
 
 
 def _from_data(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -85,8 +82,8 @@ def _make(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
 _BY_NAME: dict[str, Handler] = {
     "__getitem__": writes.get_item,
     "__setitem__": writes.set_item,
-    "__float__": batch_norm.to_float,
-    "tolist": _to_list,
+    "tolist": reads.to_list,
+    **dict.fromkeys(reads.CONVERSIONS, reads.to_number),
     "data.__get__": autograd.get_data,
     "requires_grad.__get__": autograd.get_flag,
     "is_leaf.__get__": autograd.get_flag,

@@ -25,7 +25,7 @@ def call(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
     try:
         result = func(*args, **kwargs)
     except Exception as error:
-        result = _recover(run, error, func, args, kwargs)
+        result = recover(run, error, func, args, kwargs)
     return fresh.note(run, result, func, args, kwargs)
 
 
@@ -139,14 +139,14 @@ def _carefully(run: Run, func: Function, args: Args, kwargs: Kwargs, targets: li
     try:
         result = captured.write(func, args, kwargs) if targets else func(*args, **kwargs)
     except Exception as error:
-        result = _recover(run, error, func, args, kwargs)
+        result = recover(run, error, func, args, kwargs)
     if trace and step:
         trace.after(step, func, result, targets)
     # As in ``self.count += 1``, whose result takes the place of the target.
     return next((given for given, used in stand_ins.values() if used is result), result)
 
 
-def _recover(run: Run, error: Exception, func: Function, args: Args, kwargs: Kwargs) -> Any:
+def recover(run: Run, error: Exception, func: Function, args: Args, kwargs: Kwargs) -> Any:
     is_unbatched_fill = "inplace randomness on an unbatched" in str(error)
     if is_unbatched_fill and not calls.may_write(func) and run.is_open():
         # A function such as gumbel_softmax fills a tensor like its input, out of the mode's sight.

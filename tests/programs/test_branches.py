@@ -34,6 +34,7 @@ TWO_WAYS = {
     "while": halve_until_small,
     "item": lambda x: x * positive(x).item(),
     "int": lambda x: x.roll(int(positive(x))),
+    "int_of_a_float": lambda x: x * int(x.sum().tanh() + 1),
     "float": lambda x: x * math.exp(float(positive(x))),
     "list_index": lambda x: [torch.sin, torch.cos][positive(x)](x),
     "range": lambda x: sum((x * i for i in range(positive(x) + 2)), x),

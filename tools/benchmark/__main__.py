@@ -5,12 +5,23 @@ import time
 
 import torch
 
-from tools.benchmark import convolution, derivatives, jobs, kernels, peers, plumbing, rules
+from tools.benchmark import (
+    convolution,
+    derivatives,
+    jobs,
+    kernels,
+    peers,
+    plumbing,
+    programs,
+    rules,
+)
 from tools.benchmark.measure import settings
 from tools.benchmark.table import markdown
 
 TABLES = {
     "workloads": jobs.speed,
+    "unsplit": programs.unsplit,
+    "splits": programs.splits,
     "peers": peers.peers,
     "scaling": jobs.scaling,
     "rules": rules.rules,

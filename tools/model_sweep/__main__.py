@@ -33,7 +33,7 @@ def main():
             print(row(case.name, case.library, *(cell(found[c]) for c in columns)), flush=True)
     print(f"\n{row('', *VERDICTS)}\n{row(*['---'] * (1 + len(VERDICTS)))}")
     for column in columns:
-        print(row(", ".join(column), *(tally[*column, verdict] for verdict in VERDICTS)))
+        print(row(", ".join(column), *(tally[(*column, verdict)] for verdict in VERDICTS)))
     return any(tally["batchrules", mode, bad] for mode in MODES for bad in ("raised", "wrong"))
 
 

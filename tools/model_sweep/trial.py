@@ -67,7 +67,18 @@ class Program:
 
 
 def reference(case, is_training, count):
-    return Program(case, is_training, count).looped()
+    program = Program(case, is_training, count)
+    for module in program.model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.register_forward_hook(_tidy_gradient)
+    return program.looped()
+
+
+def _tidy_gradient(module, args, output):
+    """On a batch of one, eager batch norm misreads a gradient with an odd stride for the batch.
+    XCiT meets that, and finite differences side with vmap."""
+    if output.requires_grad:
+        output.register_hook(lambda g: g.clone(memory_format=torch.contiguous_format))
 
 
 def judge(case, is_training, count, vmap, expected):

@@ -24,7 +24,7 @@ class Workload:
     # The module whose per-sample gradients are taken, for peers that work on modules.
     model: nn.Module | None = None
 
-    def vmapped(self) -> Any:
+    def vmapped(self, vmap: Callable[..., Any] = vmap) -> Any:
         return vmap(self.fn, self.in_dims)(*self.args)
 
     def looped(self) -> Any:
