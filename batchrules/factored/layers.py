@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor
 
 from batchrules._torch import weights
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample
-from batchrules.factored import making, scope
+from batchrules.factored import making, scope, windows
 from batchrules.factored.terms import patches_of
+from batchrules.factored.windows import Axis
 
 family = Family("factored")
 
@@ -89,27 +89,48 @@ def convolution(op: OpOverload, grad: Batched, x: Batched, weight: Batched, *res
     if not (wants_weight and grad.ndim == x.ndim == len(shape) and weights.awaits_gradient(shape)):
         return NotImplemented
     narrow, wide = (x, grad) if transposed else (grad, x)
-    positions = narrow.shape[0] * math.prod(narrow.shape[2:])
-    pixels = wide.shape[0] * math.prod(wide.shape[2:]) + 1
-    by_patches = positions * (shape[0] + groups * math.prod(shape[1:]))
-    # The Gram matrices count here, since they may be larger than these factors.
-    by_pixels = positions * shape[0] + pixels * wide.shape[1] + groups * (positions**2 + pixels**2)
-    holds_pixels = positions > 1 and by_pixels < by_patches
-    if not making.pays(by_pixels if holds_pixels else by_patches, shape, grad, x):
+    axes = windows.axes(wide.shape[2:], narrow.shape[2:], shape[2:], stride, padding, dilation)
+    weight_grad = _kernel_grad(narrow, wide, shape, axes, groups)
+    if weight_grad is None:
         return NotImplemented
-    taps = _taps(wide, shape[2:], narrow.shape[2:], stride, padding, dilation)
-    left, right = (_by_group(side, groups) for side in (narrow, wide))
-    right = F.pad(right, (0, 0, 0, 1))
-    if holds_pixels:
-        weight_grad = making.from_patches(left, right, taps, shape)
-    else:
-        weight_grad = making.from_outer(left, patches_of(right, taps), shape)
     x_grad = bias_grad = None
-    if wants_x:
-        x_grad = per_sample(op, grad, x, weight, *options, [True, False, False])[0]
+    only_x = *options, [True, False, False]
+    if wants_x and weight.is_shared and not x.is_shared:
+        merged = op(grad.merge(0), x.merge(0), weight.value, *only_x)[0]
+        x_grad = Batched.split(merged, 0, x.batch_size)
+    elif wants_x:
+        x_grad = per_sample(op, grad, x, weight, *only_x)[0]
     if wants_bias:
         bias_grad = Batched(grad.expand().sum([1, *range(3, grad.ndim + 1)]))
     return x_grad, weight_grad, bias_grad
+
+
+def _kernel_grad(
+    narrow: Batched, wide: Batched, shape: Sequence[int], axes: Sequence[Axis], groups: int
+) -> Batched | None:
+    """From the side that has a position per patch, and the side that the patches are cut from."""
+    live = (*shape[:2], *(len(axis.taps) for axis in axes))
+    positions = narrow.shape[0] * math.prod(narrow.shape[2:])
+    pixels = wide.shape[0] * math.prod(wide.shape[2:]) + 1
+    by_patches = positions * (shape[0] + groups * math.prod(live[1:]))
+    # The Gram matrices count here, since they may be larger than these factors.
+    by_pixels = positions * shape[0] + pixels * wide.shape[1] + groups * (positions**2 + pixels**2)
+    holds_pixels = positions > 1 and by_pixels < by_patches
+    held = by_pixels if holds_pixels else by_patches
+    if not (0 not in (*live, *wide.shape) and making.pays(held, shape, narrow, wide)):
+        return None
+    taps = windows.pixel_numbers(wide.shape[0], axes, wide.device)
+    left, right = (_by_group(side, groups) for side in (narrow, wide))
+    right = F.pad(right, (0, 0, 0, 1))
+    if holds_pixels:
+        result = making.from_patches(left, right, taps, live).value
+    else:
+        result = making.from_outer(left, patches_of(right, taps), live).value
+    for dim, (axis, size) in enumerate(zip(axes, shape[2:], strict=True), 3):
+        if len(axis.taps) < size:
+            whole = (*result.shape[:dim], size, *result.shape[dim + 1 :])
+            result = aten.slice_backward(result, whole, dim, axis.taps.start, axis.taps.stop, 1)
+    return Batched(result)
 
 
 @family.rule(aten.embedding_dense_backward.default, replaces=_REPLACES, when=_is_active)
@@ -148,21 +169,6 @@ def small_part(grad: Batched, shape: Sequence[int], *where: int) -> Any:
     if not making.pays(4 * grad.shape.numel(), shape, grad):
         return NotImplemented
     return per_sample(aten.slice_backward, making.from_entries(grad), shape, *where)
-
-
-def _taps(
-    x: Batched, kernel: Sequence[int], counts: Sequence[int], *window: Sequence[int]
-) -> Tensor:
-    """For each position and tap, the number of a pixel. The padding's comes after the others."""
-    axes, pixels = len(kernel), x.shape[0] * math.prod(x.shape[2:])
-    stride, padding, dilation = (list(values) * (axes // len(values)) for values in window)
-    numbers = torch.arange(pixels, device=x.device).view(-1, *x.shape[2:])
-    numbers = F.pad(numbers, [side for side in reversed(padding) for _ in range(2)], value=pixels)
-    between_images, *steps = numbers.stride()
-    return numbers.as_strided(
-        (len(numbers), *counts, *kernel),
-        (between_images, *map(operator.mul, steps, stride), *map(operator.mul, steps, dilation)),
-    ).reshape(-1, math.prod(kernel))
 
 
 def _by_group(images: Batched, groups: int) -> Tensor:

@@ -20,7 +20,7 @@ from torch.linalg import vector_norm
 from batchrules._torch import subclasses
 from batchrules.factored import terms
 from batchrules.factored.stacks import Stack, squares_of, working_dtype
-from batchrules.factored.terms import Index, Lookup, Outer, Patches, Shared, Term
+from batchrules.factored.terms import Index, Outer, Patches, Shared, Term
 
 # Beyond this a / r, the Gram matrices are made again in float64.
 _DOUBTFUL = 2**5
@@ -233,14 +233,9 @@ class Sum(Stack):
         cast = self.cast(dtype)
         squares, most = torch.zeros(2, self.count, dtype=torch.float64, device=self.device)
         for term in cast:
-            most += term.magnitude(_FLOOR[dtype])
-            if isinstance(term, Lookup):
-                samples, _, entries = term.coalesced()
-                squares.index_add_(0, samples, entries.square_().sum(1).double())
-            elif isinstance(term, Patches):
-                squares += term.squares()
-            else:
-                squares += terms.inner(term, term, self.count).flatten()
+            own, magnitude = term.sizes(_FLOOR[dtype])
+            squares += own
+            most += magnitude
         for a, b in itertools.combinations(cast, 2):
             squares.add_(terms.inner(a, b, self.count).flatten(), alpha=2)
         return squares, most.square()

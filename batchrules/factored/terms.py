@@ -85,6 +85,10 @@ class Outer(NamedTuple):
         left, right = (vector_norm(factor, dim=3).add_(floor) for factor in self)
         return vector_norm(left.mul_(right).sum(2), dim=1)
 
+    def sizes(self, floor: float) -> tuple[Tensor, Tensor]:
+        """Each sample's squared norm, and its magnitude."""
+        return _sizes_from_grams(self.left @ self.left.mT, self.right @ self.right.mT, floor)
+
 
 class Patches(NamedTuple):
     """An ``Outer`` whose right factor is the patches that a convolution's kernel saw.
@@ -160,13 +164,14 @@ class Patches(NamedTuple):
         right = vector_norm(vector_norm(self.right, dim=3)[:, :, self.taps], dim=3).add_(floor)
         return vector_norm(left.mul_(right).sum(2), dim=1)
 
-    def squares(self) -> Tensor:
+    def sizes(self, floor: float) -> tuple[Tensor, Tensor]:
         """Two patches' inner product is the sum, over the taps, of two pixels'."""
         left, right, taps = self
         pairs = (taps[:, None] * right.size(2) + taps).flatten(0, 1)
         of_pixels = (right @ right.mT).view(-1, right.size(2) ** 2).T.contiguous()
-        of_patches = F.embedding_bag(pairs, of_pixels, mode="sum").T
-        return (left @ left.mT).view(of_patches.shape).mul_(of_patches).view(len(left), -1).sum(1)
+        of_patches = F.embedding_bag(pairs, of_pixels, mode="sum").T.contiguous()
+        grams = left @ left.mT
+        return _sizes_from_grams(grams, of_patches.view_as(grams), floor)
 
     def _side_by_side(self) -> tuple[Tensor, Tensor]:
         """As (groups, k, m) and (groups, n, k). With the samples last, whole runs are gathered."""
@@ -236,6 +241,12 @@ class Lookup(NamedTuple):
     def magnitude(self, floor: float) -> Tensor:
         return vector_norm(self.right, dim=3).add_(floor).sum((1, 2))
 
+    def sizes(self, floor: float) -> tuple[Tensor, Tensor]:
+        samples, _, entries = self.coalesced()
+        squares = entries.new_zeros(len(self.left), dtype=torch.float64)
+        squares.index_add_(0, samples, entries.square_().sum(1).double())
+        return squares, self.magnitude(floor)
+
     def coalesced(self) -> tuple[Tensor, Tensor, Tensor]:
         """The sample, the row and the entries of each row that was looked up."""
         places, slots = self._places().unique(return_inverse=True)
@@ -293,6 +304,9 @@ class Shared(NamedTuple):
 
     def magnitude(self, floor: float) -> Tensor:
         return self.left.abs() * (vector_norm(self.right) + floor)
+
+    def sizes(self, floor: float) -> tuple[Tensor, Tensor]:
+        return self.left.double().square() * self.right.square().sum(), self.magnitude(floor)
 
 
 Term = Outer | Patches | Lookup | Shared
@@ -359,6 +373,11 @@ def inner(a: Term, b: Term, pairs: int) -> Tensor:
         products *= left[..., None] == other[:, :, None]
     sizes = itertools.chain(*((len(t.left) // pairs, t.left.size(2)) for t in (a, b)))
     return products.view(pairs, -1, *sizes).sum((1, 3, 5))
+
+
+def _sizes_from_grams(left: Tensor, right: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    a, b = (gram.diagonal(dim1=2, dim2=3).sqrt().add_(floor) for gram in (left, right))
+    return left.mul_(right).sum((1, 2, 3)), vector_norm(a.mul_(b).sum(2), dim=1)
 
 
 def _folded(factor: Tensor, count: int) -> Tensor:

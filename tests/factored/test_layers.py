@@ -1,8 +1,10 @@
 """Each kind of layer yields factors, and they stand for the gradients of the loop."""
 
+import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call, grad, jacrev, vmap
 from torch.testing import assert_close
@@ -76,6 +78,8 @@ CONVOLUTIONS = {
     "images": (nn.Conv2d(8, 16, 2), (2, 8, 2, 3)),
     "grouped": (nn.Conv2d(8, 32, 3, groups=2), (2, 8, 3, 4)),
     "many pixels": (nn.Conv2d(16, 32, 3, padding=1, groups=2), (2, 16, 3, 3)),
+    "taps that see only padding": (nn.Conv2d(16, 16, (3, 5), (2, 1), 2, (2, 1)), (1, 16, 2, 2)),
+    "one pixel": (nn.Conv2d(8, 16, 3, padding=1), (8, 1, 1)),
     "same": (nn.Conv1d(8, 16, 4, padding="same"), (8, 3)),
     "circular": (nn.Conv1d(8, 16, 3, padding=1, padding_mode="circular"), (8, 3)),
     "transposed": (nn.ConvTranspose2d(16, 8, 3, 2, 1, 1), (16, 2, 2)),
@@ -259,3 +263,29 @@ def test_rows_of_a_jacobian_from_plain_autograd():
         (rows,) = vmap(lambda v: torch.autograd.grad(out, layer.weight, v))(cotangents)
     assert is_factored(rows)
     assert_close(rows, cotangents.mT @ x)
+
+
+@hypothesis.settings(max_examples=60)
+@hypothesis.given(st.data())
+def test_convolution_with_any_window(data):
+    def per_axis(least, most):
+        return data.draw(st.tuples(*[st.integers(least, most)] * axes))
+
+    axes, groups, images = (data.draw(st.integers(1, 2)) for _ in range(3))
+    size, kernel, stride, dilation, padding = (per_axis(n, 3) for n in (1, 1, 1, 1, 0))
+    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+    layer = getattr(F, f"conv{data.draw(st.sampled_from(['', '_transpose']))}{axes}d")
+
+    def loss(weights, x):
+        return layer(x * weights["gain"], weights["w"], **options).sin().sum()
+
+    weights = {"w": rand(32, 32, *kernel) / 16, "gain": rand(1)}
+    x = rand(BATCH, images, 32 if "transpose" in layer.__name__ else 32 * groups, *size)
+    try:
+        wanted = by_loop(loss, weights, x)
+    except RuntimeError:  # The kernel does not fit.
+        hypothesis.reject()
+    grads = by_factors(loss, weights, x)
+    for job in (lambda g: g.flatten(1).norm(dim=1), lambda g: g.sum(0), lambda g: g):
+        assert_close(job(grads["w"]), job(wanted["w"]))
+    assert_close(grads["gain"], wanted["gain"])

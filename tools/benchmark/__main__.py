@@ -5,12 +5,24 @@ import time
 
 import torch
 
-from tools.benchmark import convolution, derivatives, factored, jobs, kernels, peers, plumbing, rules
+from tools.benchmark import (
+    convolution,
+    derivatives,
+    factored,
+    jobs,
+    kernels,
+    peers,
+    plumbing,
+    programs,
+    rules,
+)
 from tools.benchmark.measure import settings
 from tools.benchmark.table import markdown
 
 TABLES = {
     "workloads": jobs.speed,
+    "unsplit": programs.unsplit,
+    "splits": programs.splits,
     "peers": peers.peers,
     "factored": factored.speed,
     "every-entry": factored.every_entry,
