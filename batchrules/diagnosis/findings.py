@@ -18,6 +18,11 @@ _REMEDIES = {
     "copy": "Write a @batchrules.rule that leaves the shared operand as it is, and merges the "
     "batch into a dim of the others.",
 }
+_DENSE = "It needs every entry of a factored gradient. If you can, sum over the samples first."
+_DENSE_IN_BACKWARD = (
+    "The weight is also used here, in a way that has no factors. A penalty on the weights can be "
+    "added to the gradients instead of the loss."
+)
 
 
 @dataclass
@@ -62,6 +67,13 @@ def rows_for(call: Call, lines: SourceLines) -> list[Row]:
         )
         for finding in findings
     ]
+
+
+def row_for_dense(cause: str, size: int, seconds: float, lines: SourceLines) -> Row:
+    (filename, lineno), backward = lines.current()
+    source = linecache.getline(filename, lineno).strip()
+    advice = _DENSE_IN_BACKWARD if backward else _DENSE
+    return Row(cause, "dense", 1, seconds, size, filename, lineno, source, backward, advice)
 
 
 def _first_to_raise(call: Call) -> Call | None:

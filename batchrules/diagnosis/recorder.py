@@ -16,7 +16,7 @@ from batchrules.core import kernels, older_vmap, promotion
 from batchrules.core.registry import Entry
 from batchrules.core.signature import signature
 from batchrules.diagnosis.calls import Call, KernelCall, batched_call, regions, tensors_in
-from batchrules.diagnosis.findings import rows_for
+from batchrules.diagnosis.findings import row_for_dense, rows_for
 from batchrules.diagnosis.report import Report
 from batchrules.diagnosis.rows import Row
 from batchrules.diagnosis.runs import rows_for_event
@@ -30,9 +30,9 @@ def explain() -> Iterator[Report]:
     """Report how vmap serves the ops that this thread calls in the ``with`` block.
 
     The report lists the ops that fell back to a loop, the rules that loop or copy a shared operand
-    per slice, the ops that batchrules served or that raised, and where ``batchrules.vmap`` split
-    or ran again, costliest first. It works with the rules installed or not. The code runs slower
-    meanwhile; an op's time is that of its kernels alone.
+    per slice, the ops that batchrules served or that raised, where ``batchrules.vmap`` split
+    or ran again, and what made a factored gradient dense, costliest first. It works with the rules
+    installed or not. The code runs slower meanwhile; an op's time is that of its kernels alone.
     """
     report = Report()
     with contextlib.ExitStack() as undo:
@@ -97,6 +97,9 @@ class _Recorder:
 
     def see_event(self, event: Event) -> None:
         self._add(rows_for_event(event))
+
+    def see_dense(self, cause: str, size: int, seconds: float) -> None:
+        self._add([row_for_dense(cause, size, seconds, self.lines)])
 
     @contextlib.contextmanager
     def recording(self, call: Call) -> Iterator[None]:

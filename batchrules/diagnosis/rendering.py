@@ -21,6 +21,7 @@ _SUMMARY = {
     "split": "split into groups",
     "rerun": "ran again",
     "plain_loop": "ran as the plain loop",
+    "dense": "made a factored gradient dense",
 }
 
 

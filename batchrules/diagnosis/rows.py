@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["fallback", "loop", "copy", "served", "raised", "split", "rerun", "plain_loop"]
+Kind = Literal[
+    "fallback", "loop", "copy", "served", "raised", "split", "rerun", "plain_loop", "dense"
+]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Row:
 
     ``batchrules.vmap`` adds "split" (into ``group_sizes``), "rerun" and "plain_loop". Their
     ``seconds`` are those of the dropped runs, or of the loop.
+
+    "dense" is an op that wrote out ``bytes`` of a gradient which ``factored()`` held as factors.
     """
 
     op: str

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from batchrules._torch import subclasses
+from batchrules._torch import interception, subclasses
 from batchrules.factored.form import Stored
 from batchrules.factored.terms import Unfit
 from batchrules.factored.view import View
@@ -23,9 +23,6 @@ from batchrules.factored.view import View
 # Making a part dense costs at least as much as this many entries.
 _FIXED_COST = 2**17
 _ATTRIBUTE = "_batchrules_factors"
-
-# Each is called with the cause, the bytes and the seconds, when entries are written out.
-listeners: list[Callable[[str, int, float], None]] = []
 _lock = threading.RLock()
 
 
@@ -93,5 +90,11 @@ def _content(tensor: Tensor) -> _Content | None:
 def _reported(cause: str, size: int) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    for listener in listeners:
-        listener(cause, size, time.perf_counter() - start)
+    report(cause, size, time.perf_counter() - start)
+
+
+def report(cause: str, size: int, seconds: float) -> None:
+    """Tell ``explain`` that so many bytes of entries were written out."""
+    recorder = interception.state()
+    if recorder is not None:
+        recorder.see_dense(cause, size, seconds)

@@ -94,6 +94,10 @@ class Factored(Tensor):
     def tolist(self) -> Any:
         return _plain(memory.readable(self, "Tensor.tolist")).tolist()
 
+    def __float__(self) -> float:
+        """``torch.tensor([x])`` calls this with ``__torch_dispatch__`` off."""
+        return float(_plain(memory.readable(self, "Tensor.__float__")))
+
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return _plain(memory.readable(self, "Tensor.__repr__")).__repr__(**options)
 

@@ -1,6 +1,7 @@
 """Gradients two ways: factored, and from a loop of plain autograd."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -34,11 +35,8 @@ def is_factored(tensor):
 def made_dense():
     """Yields the list of what made entries be written out, with their bytes."""
     events = []
-    memory.listeners.append(lambda cause, size, _: events.append((cause, size)))
-    try:
+    with mock.patch.object(memory, "report", lambda cause, size, _: events.append((cause, size))):
         yield events
-    finally:
-        memory.listeners.pop()
 
 
 def small_model(dtype=torch.float64, batch=BATCH, positions=2):

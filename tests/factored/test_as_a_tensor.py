@@ -68,6 +68,10 @@ def test_reading_the_entries(pair, name):
     assert_close(got, pair[1][1:])
 
 
+def test_a_tensor_made_of_single_entries(pair):
+    assert_close(*(torch.tensor([g[0, 1, 2], g[3, 2, 1]]) for g in pair))
+
+
 def test_printing(pair):
     ours, dense = pair
     assert f"{ours[0, 0, 0]:.6f}" == f"{dense[0, 0, 0]:.6f}"

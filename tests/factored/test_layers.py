@@ -203,7 +203,7 @@ def test_weight_decay_in_the_loss_comes_out_dense():
 def test_convolution_used_at_two_sizes():
     def loss(weights, x):
         hidden = F.conv2d(x, weights["w"], padding=1).tanh()
-        return F.conv2d(hidden[..., 1:], weights["w"], padding=(1, 2), dilation=(1, 2)).sin().sum()
+        return F.conv2d(hidden[..., 1:], weights["w"], padding=(2, 1), dilation=(2, 1)).sin().sum()
 
     check(loss, {"w": rand(16, 16, 3, 3) / 8}, rand(BATCH, 16, 3, 3), factored="w")
 

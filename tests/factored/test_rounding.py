@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.factored.helpers import by_factors, is_factored
+from tests.factored.helpers import by_factors, by_loop, is_factored
 
 BOUND = 1e-3  # As docs/factored.md states, besides the rounding of the result's dtype.
 GAPS = torch.tensor([1, 1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 0]).view(-1, 1, 1)
@@ -64,6 +64,36 @@ def test_squares_beyond_the_range_of_float32(size):
     g = gradients(c, x)
     exact = (c.double().mT @ x.double()).flatten(1).norm(dim=1)
     assert_close(NORMS["norm"](g).double(), exact, rtol=BOUND, atol=1e-12)
+
+
+@pytest.mark.parametrize("spelling", NORMS)
+def test_patches_that_cancel(spelling):
+    """On an image of nearly one colour, cotangents that sum to zero leave nearly nothing."""
+    c = torch.randn(len(GAPS), 32, 4, 2)
+    c = torch.cat([c, -c], 3)
+    x = torch.randn(len(GAPS), 16, 1, 1) + GAPS[..., None] * torch.randn(len(GAPS), 16, 6, 6)
+
+    def loss(weights, c, x):
+        return (F.conv2d(x, weights["w"]) * c).sum()
+
+    w = torch.zeros(32, 16, 3, 3)
+    g = by_factors(loss, {"w": w}, c, x)["w"].flatten(2)
+    exact = by_loop(loss, {"w": w.double()}, c.double(), x.double())["w"].flatten(1).norm(dim=1)
+    norms = NORMS[spelling](g)
+    assert is_factored(g)
+    assert_close(norms.double(), exact, rtol=BOUND, atol=1e-12)
+    check_clipping(g, norms)
+
+
+def test_coarse_products_bear_less_cancelling(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    c, x = cancelling(torch.float32)
+    g = gradients(c, x)
+    exact = c.double().mT @ x.double()
+    assert_close(NORMS["norm"](g).double(), exact.flatten(1).norm(dim=1), rtol=BOUND, atol=1e-12)
+    for i in range(2, len(GAPS)):
+        only = F.one_hot(torch.tensor(i), len(GAPS)).view(-1, 1, 1)
+        assert ((g * only).sum(0) - exact[i]).norm() <= BOUND * exact[i].norm() + 1e-12
 
 
 def test_half_precision_accumulates_in_float32():
