@@ -16,15 +16,15 @@ from torch.func import functional_call, grad_and_value, vmap
 
 import batchrules
 
-STEPS, BATCH, LENGTH, FEATURES = 20, 32, 6, 4
+STEPS, BATCH, LENGTH, FEATURES, WIDTH = 20, 32, 6, 4, 64
 CLIP, NOISE, LEARNING_RATE = 1.0, 0.5, 0.5
 
 
 class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.gru = nn.GRU(FEATURES, 16)
-        self.head = nn.Linear(16, 2)
+        self.gru = nn.GRU(FEATURES, WIDTH)
+        self.head = nn.Linear(WIDTH, 2)
 
     def forward(self, sequence: Tensor) -> Tensor:
         return self.head(self.gru(sequence)[0][-1])
@@ -52,7 +52,9 @@ def train(steps: int = STEPS) -> Classifier:
 
     for step in range(steps):
         sequences, labels = next_batch()
-        gradients, losses = vmap(clipped_gradient)(sequences[rank::ranks], labels[rank::ranks])
+        share = sequences[rank::ranks], labels[rank::ranks]
+        with batchrules.factored():  # The recurrent weight's gradients are never written out.
+            gradients, losses = vmap(clipped_gradient)(*share)
         total = gradients.sum(0)
         if ranks > 1:
             dist.all_reduce(total)

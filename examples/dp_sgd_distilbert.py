@@ -1,6 +1,7 @@
 """Fine-tune a pretrained DistilBERT with DP-SGD, to tell kind reviews from harsh ones.
 
 The model is unmodified and in train mode, and the tokenizer pads each batch to its longest row.
+Under ``batchrules.factored()`` no sample's gradient, of 270 MB, is ever written out.
 The first run downloads the model (270 MB). It needs ``transformers`` and ``tqdm``.
 """
 
@@ -46,7 +47,8 @@ def per_sample_gradients(model: nn.Module) -> Callable[[Tensors, Tensors], tuple
         batch_of_one = {name: tensor[None] for name, tensor in sample.items()}
         return functional_call(model, weights, (), batch_of_one).loss
 
-    return batchrules.vmap(grad_and_value(loss), in_dims=(None, 0), randomness="different")
+    mapped = batchrules.vmap(grad_and_value(loss), in_dims=(None, 0), randomness="different")
+    return batchrules.factored()(mapped)
 
 
 def add_clipped(sums: Tensors, grads: Tensors) -> None:
@@ -72,16 +74,13 @@ def train(model: nn.Module, tokenizer: Any, options: argparse.Namespace) -> tupl
     before, _ = evaluate(model, held_out)
     for _ in (progress := trange(options.steps, unit="step")):
         batch = make_batch(tokenizer, options.batch_size, chance)
+        grads, losses = gradients(weights, batch)
         sums = {name: torch.randn_like(w) * options.noise * CLIP for name, w in weights.items()}
-        losses = []
-        for rows in torch.arange(options.batch_size).split(options.at_once):
-            grads, loss = gradients(weights, {name: x[rows] for name, x in batch.items()})
-            add_clipped(sums, grads)
-            losses.append(loss)
-            del grads
+        add_clipped(sums, grads)
+        del grads
         for name, weight in weights.items():
             weight.sub_(sums[name], alpha=options.rate / options.batch_size)
-        progress.set_postfix(loss=f"{torch.cat(losses).mean():.3f}")
+        progress.set_postfix(loss=f"{losses.mean():.3f}")
     after, accuracy = evaluate(model, held_out)
     print(f"Held-out loss: {before:.3f} before, {after:.3f} after. Accuracy: {accuracy:.0%}.")
     return before, after
@@ -91,8 +90,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilbert-base-uncased", help="or a folder")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--at-once", type=int, default=8, help="samples in memory at a time")
+    parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--noise", type=float, default=0.5, help="the noise multiplier")
     parser.add_argument("--rate", type=float, default=0.2, help="the learning rate")
     return parser

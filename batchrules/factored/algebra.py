@@ -225,7 +225,9 @@ def _inner(a: Stack, b: Stack, pairs: int) -> Tensor:
 
 def _inner_of_factors(a: Sum, b: Sum, pairs: int) -> Tensor:
     dtype = working_dtype(a.dtype, b.dtype)
-    if pairs < a.count and any(s.measure.is_doubtful.any() for s in (a, b)):
+    # Two forms of one gradient give its squared norm, so this needs the same care.
+    is_guarded = not any(isinstance(_only_term(stack), Shared) for stack in (a, b))
+    if is_guarded and any(stack.measure.is_doubtful.any() for stack in (a, b)):
         dtype = torch.float64
     result = a.zeros(pairs, a.count // pairs, b.count // pairs).to(dtype)
     for x, y in itertools.product(a.cast(dtype), map(terms.spelt_out, b.cast(dtype))):
@@ -235,6 +237,11 @@ def _inner_of_factors(a: Sum, b: Sum, pairs: int) -> Tensor:
         for start in range(0, a.count, step):
             rows = slice(start, start + step)
             result[:, rows] += terms.inner(x.take(rows), y, pairs)
+    if is_guarded:
+        for i, j in itertools.product(a.fragile_samples(), b.fragile_samples()):
+            (pair, row), (other, column) = divmod(i, result.size(1)), divmod(j, result.size(2))
+            if pair == other and row == column:
+                result[pair, row, column] = torch.sum(a.exact(i) * b.exact(j))
     return result
 
 

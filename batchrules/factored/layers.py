@@ -218,7 +218,8 @@ def _compacted(indices: Batched, padding: int) -> tuple[Tensor, Batched]:
 
 def _slots(rows: Tensor, indices: Batched, padding: int) -> Batched:
     """The padding goes to a spare row after the others."""
-    wanted = indices.expand().reshape(len(rows), -1).long().contiguous()
+    # Unlike ``contiguous``, ``cat`` orders the dims of outer vmaps too, or ``searchsorted`` warns.
+    wanted = torch.cat([indices.expand().reshape(len(rows), -1).long()])
     slots = torch.searchsorted(rows, wanted).masked_fill(wanted == padding, rows.size(1))
     return Batched(slots.view(len(rows), *indices.shape).to(indices.dtype))
 

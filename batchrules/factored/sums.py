@@ -84,7 +84,7 @@ class Sum(Stack):
     @property
     def safe_dtype(self) -> torch.dtype:
         """In which to change the factors, whose rounding must not undo a cancelling."""
-        return torch.float64 if self._fragile_samples() else self.dtype
+        return torch.float64 if self.fragile_samples() else self.dtype
 
     def equals(self, other: Sum) -> bool:
         if self._measured is other._measured and self.parts is other.parts:
@@ -131,8 +131,8 @@ class Sum(Stack):
     def dense(self) -> Tensor:
         result = self._unguarded_dense(self.dtype)
         if self._can_cancel and (self._measured or not self._is_plainly_sound(result)):
-            for sample in self._fragile_samples():
-                result[sample] = self._exact(sample)[0]
+            for sample in self.fragile_samples():
+                result[sample] = self.exact(sample)[0]
         return result
 
     def squares(self) -> Tensor:
@@ -163,13 +163,13 @@ class Sum(Stack):
     def combine(self, weights: Tensor) -> Tensor:
         if not self._has_cheap_products(len(weights)):
             return super().combine(weights)
-        if fragile := self._fragile_samples():
+        if fragile := self.fragile_samples():
             (sound,) = torch.where(~self._is_fragile)
             total = self.zeros(len(weights), *self.shape)
             if len(sound):
                 total = self.take(sound).combine(weights[:, sound])
             for sample in fragile:
-                total += weights[:, sample].view(-1, 1, 1, 1) * self._exact(sample)
+                total += weights[:, sample].view(-1, 1, 1, 1) * self.exact(sample)
             return total
         cast, sums = self.cast(self.dtype), []
         for row in weights.to(self.dtype):
@@ -213,7 +213,7 @@ class Sum(Stack):
             is_sound = (most <= _FRAGILE**2 * again + 1e-200) & (again < math.inf)
             squares[doubtful], is_fragile[doubtful] = again.clamp(min=0), ~is_sound
             for sample in doubtful[~is_sound].tolist():
-                squares[sample] = squares_of(self._exact(sample))[0]
+                squares[sample] = squares_of(self.exact(sample))[0]
         return Measure(squares, is_doubtful, is_fragile)
 
     def _measure_of_one_position(self) -> Measure | None:
@@ -240,7 +240,7 @@ class Sum(Stack):
             squares.add_(terms.inner(a, b, self.count).flatten(), alpha=2)
         return squares, most.square()
 
-    def _fragile_samples(self) -> list[int]:
+    def fragile_samples(self) -> list[int]:
         return torch.where(self._is_fragile)[0].tolist() if self._can_cancel else []
 
     @property
@@ -260,7 +260,7 @@ class Sum(Stack):
         limit = _FRAGILE if self._gram_dtype == self.dtype else _DOUBTFUL
         return bool(((most <= limit * least) & (least < math.inf)).all())
 
-    def _exact(self, sample: int) -> Tensor:
+    def exact(self, sample: int) -> Tensor:
         return self.take(torch.tensor([sample], device=self.device))._unguarded_dense(torch.float64)
 
     def _unguarded_dense(self, dtype: torch.dtype) -> Tensor:

@@ -85,8 +85,15 @@ def test_patches_that_cancel(spelling):
     check_clipping(g, norms)
 
 
-def test_coarse_products_bear_less_cancelling(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+@pytest.fixture
+def coarse_products():
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    yield
+    torch.backends.mkldnn.matmul.fp32_precision = before
+
+
+def test_coarse_products_bear_less_cancelling(coarse_products):
     c, x = cancelling(torch.float32)
     g = gradients(c, x)
     exact = c.double().mT @ x.double()

@@ -6,6 +6,7 @@ from torch.func import grad
 from torch.testing import assert_close
 
 import batchrules
+from examples import dp_sgd
 from tests.factored.helpers import BATCH, by_factors, by_loop, is_factored, made_dense, small_model
 from tests.factored.test_spellings import OF_ONE_SAMPLE
 
@@ -88,3 +89,10 @@ def test_explain_blames_the_forward_line_of_a_second_use():
         grads = by_factors(loss, {"w": torch.randn(16, 24)}, torch.randn(BATCH, 2, 16))
     source = 'penalty = weights["w"].square().sum()'
     assert dense_rows(report) == {("aten::add.Tensor", source, grads["w"].nbytes, True)}
+
+
+def test_the_dp_sgd_example_stays_factored():
+    with batchrules.explain() as report:
+        dp_sgd.train(steps=1)
+    assert any("'factored'" in row.advice for row in report)
+    assert dense_rows(report) == set()
