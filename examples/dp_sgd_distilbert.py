@@ -51,11 +51,13 @@ def per_sample_gradients(model: nn.Module) -> Callable[[Tensors, Tensors], tuple
     return batchrules.factored()(mapped)
 
 
-def add_clipped(sums: Tensors, grads: Tensors) -> None:
+def update(weights: Tensors, grads: Tensors, options: argparse.Namespace) -> None:
     norms = torch.stack([g.flatten(1).norm(dim=1) for g in grads.values()]).norm(dim=0)
     scales = CLIP / norms.clamp(min=CLIP)
-    for name, g in grads.items():
-        sums[name] += torch.einsum("b,b...->...", scales, g)
+    for name, weight in weights.items():
+        total = torch.einsum("b,b...->...", scales, grads[name])
+        total.add_(torch.randn_like(total), alpha=options.noise * CLIP)
+        weight.sub_(total, alpha=options.rate / options.batch_size)
 
 
 @torch.no_grad()
@@ -75,11 +77,8 @@ def train(model: nn.Module, tokenizer: Any, options: argparse.Namespace) -> tupl
     for _ in (progress := trange(options.steps, unit="step")):
         batch = make_batch(tokenizer, options.batch_size, chance)
         grads, losses = gradients(weights, batch)
-        sums = {name: torch.randn_like(w) * options.noise * CLIP for name, w in weights.items()}
-        add_clipped(sums, grads)
+        update(weights, grads, options)
         del grads
-        for name, weight in weights.items():
-            weight.sub_(sums[name], alpha=options.rate / options.batch_size)
         progress.set_postfix(loss=f"{losses.mean():.3f}")
     after, accuracy = evaluate(model, held_out)
     print(f"Held-out loss: {before:.3f} before, {after:.3f} after. Accuracy: {accuracy:.0%}.")
