@@ -62,13 +62,15 @@ class Call:
             verdict = Loop(verdict.cause, cells.WAY_OUT, place=verdict.place)
         if isinstance(verdict, Loop):
             return self._loop(verdict)
-        if len(self.finished) == 1:
-            result = self.finished[0][1]
-        else:
-            parts = [(group.rows, output) for group, output, _ in self.finished]
-            result = joining.of_groups(parts, self.out_dims, self.first_row)
-        if self.hints.is_careful or len(self.finished) > 1:
-            self.state.commit([effects for *_, effects in self.finished], wrappers.depth() + 1)
+        parts = [(group.rows, output) for group, output, _ in self.finished]
+        effects = [effects for *_, effects in self.finished]
+        self.finished.clear()
+        is_whole = len(parts) == 1
+        result = (
+            parts[0][1] if is_whole else joining.of_groups(parts, self.out_dims, self.first_row)
+        )
+        if self.hints.is_careful or not is_whole:
+            self.state.commit(effects, wrappers.depth() + 1)
         return result
 
     def _finish_all(self) -> Verdict | None:
