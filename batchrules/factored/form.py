@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -21,6 +22,10 @@ class Axis(NamedTuple):
     dim: int
     size: int
     over_samples: bool
+
+
+# A view's axes, its rows and the first of them, its columns and the first of those.
+_Location = tuple[tuple[Axis, ...], Modes, int, Modes, int]
 
 
 class Form(NamedTuple):
@@ -110,35 +115,38 @@ class Stored(NamedTuple):
         axes, *view = self.locate(shape, strides, offset)
         return Form(tuple(shape), axes, self.matrix.viewed(*view))  # type: ignore[arg-type]
 
-    def locate(
-        self, shape: Sequence[int], strides: Sequence[int], offset: int
-    ) -> tuple[tuple[Axis, ...], Modes, int, Modes, int]:
-        """A view's axes, its rows and the first of them, its columns and the first of those."""
-        run, count = self.run, self.matrix.height
-        turn = run * count
-        bounds = (turn, run) if count > 1 else ()
-        axes: list[Axis] = []
-        rows: list[Mode] = []
-        columns: list[Mode] = []
-        outer, rest = divmod(offset, turn)
-        row, inner = divmod(rest, run)
-        last_inner = inner
-        for dim, mode in enumerate(zip(shape, strides, strict=True)):
-            if mode[0] == 0:
-                raise Unfit
-            for size, stride in places.split(mode, bounds) if mode[0] > 1 else ():
-                over_samples = stride == 0 or run <= stride < turn
-                if stride >= run and stride % (run if over_samples else turn):
-                    raise Unfit
-                if over_samples:
-                    rows.append((size, stride // run))
-                else:
-                    columns.append((size, stride if stride < run else stride // count))
-                    last_inner += (size - 1) * stride if stride < run else 0
-                axes.append(Axis(dim, size, over_samples))
-        if last_inner >= run or row + places.reach(rows) >= count:
+    def locate(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> _Location:
+        return _locate(self.run, self.matrix.height, tuple(shape), tuple(strides), offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _locate(
+    run: int, count: int, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> _Location:
+    turn = run * count
+    bounds = (turn, run) if count > 1 else ()
+    axes: list[Axis] = []
+    rows: list[Mode] = []
+    columns: list[Mode] = []
+    outer, rest = divmod(offset, turn)
+    row, inner = divmod(rest, run)
+    last_inner = inner
+    for dim, mode in enumerate(zip(shape, strides, strict=True)):
+        if mode[0] == 0:
             raise Unfit
-        return tuple(axes), tuple(rows), row, tuple(columns), outer * run + inner
+        for size, stride in places.split(mode, bounds) if mode[0] > 1 else ():
+            over_samples = stride == 0 or run <= stride < turn
+            if stride >= run and stride % (run if over_samples else turn):
+                raise Unfit
+            if over_samples:
+                rows.append((size, stride // run))
+            else:
+                columns.append((size, stride if stride < run else stride // count))
+                last_inner += (size - 1) * stride if stride < run else 0
+            axes.append(Axis(dim, size, over_samples))
+    if last_inner >= run or row + places.reach(rows) >= count:
+        raise Unfit
+    return tuple(axes), tuple(rows), row, tuple(columns), outer * run + inner
 
 
 def axes_of(shape: Sequence[int], sample_dims: int) -> tuple[Axis, ...]:

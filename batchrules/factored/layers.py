@@ -121,11 +121,11 @@ def _kernel_grad(
         return None
     taps = windows.pixel_numbers(wide.shape[0], axes, wide.device)
     left, right = (_by_group(side, groups) for side in (narrow, wide))
-    right = F.pad(right, (0, 0, 0, 1))
     if holds_pixels:
         result = making.from_patches(left, right, taps, live).value
     else:
-        result = making.from_outer(left, patches_of(right, taps), live).value
+        patches = patches_of(making.with_padding(right), taps)
+        result = making.from_outer(left, patches, live).value
     for dim, (axis, size) in enumerate(zip(axes, shape[2:], strict=True), 3):
         if len(axis.taps) < size:
             whole = (*result.shape[:dim], size, *result.shape[dim + 1 :])
@@ -173,8 +173,9 @@ def small_part(grad: Batched, shape: Sequence[int], *where: int) -> Any:
 
 def _by_group(images: Batched, groups: int) -> Tensor:
     """From slices of (images, channels, *axes) to a factor."""
-    rows = images.expand().flatten(3).mT.flatten(1, 2)
-    return torch.unflatten(rows, 2, (groups, -1)).transpose(1, 2)
+    count, channels = images.shape[:2]
+    split = images.expand().reshape(images.batch_size, count, groups, channels // groups, -1)
+    return split.permute(0, 2, 1, 4, 3).flatten(2, 3)
 
 
 def _is_weight(tensor: Tensor, ndim: int) -> bool:

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._torch import layers
 from batchrules.core.batched import Batched
-from batchrules.factored.form import Form, axes_of
+from batchrules.factored import places
+from batchrules.factored.form import Stored
 from batchrules.factored.matrix import Matrix
 from batchrules.factored.stacks import Dense, Stack
 from batchrules.factored.sums import Sum
@@ -46,7 +48,7 @@ def from_outer(left: Tensor, right: Tensor, shape: Sequence[int]) -> Batched:
 
 
 def from_patches(left: Tensor, pixels: Tensor, taps: Tensor, shape: Sequence[int]) -> Batched:
-    """As ``from_outer``, for the right factor ``patches_of(pixels, taps)``."""
+    """As ``from_outer``, for the right factor ``patches_of(with_padding(pixels), taps)``."""
     return Batched(_below_vmaps(_Patches, [left, pixels], shape, taps))
 
 
@@ -58,6 +60,11 @@ def from_lookup(rows: Tensor, entries: Tensor, shape: Sequence[int]) -> Batched:
 def from_entries(values: Batched) -> Batched:
     """The same values, as a tensor that can be a part of a factored one."""
     return Batched(_below_vmaps(_Entries, [values.expand()], values.shape))
+
+
+def with_padding(pixels: Tensor) -> Tensor:
+    """A copy with one more pixel, of zeros."""
+    return F.pad(pixels, (0, 0, 0, 1))
 
 
 def is_factored(operand: Batched) -> bool:
@@ -112,7 +119,7 @@ class _Outer(_Product):
 class _Patches(_Product):
     @staticmethod
     def forward(left: Tensor, pixels: Tensor, shape: Sequence[int], taps: Tensor) -> Tensor:
-        term = Patches(_snapshot(left, 3), _snapshot(pixels, 3), taps)
+        term = Patches(_snapshot(left, 3), with_padding(pixels.detach()).flatten(0, -4), taps)
         sides = left.size(-3), left.size(-1), pixels.size(-1) * taps.size(1)
         return _tensor(term, sides, left.shape[:-3], shape)
 
@@ -121,8 +128,9 @@ class _Patches(_Product):
         left, pixels, taps = ctx.saved_tensors
         grad = grad.reshape(*left.shape[:-2], left.size(-1), -1)
         by_tap = torch.unflatten(left @ grad, -1, (pixels.size(-1), -1)).mT.flatten(-3, -2)
-        pixels_grad = torch.zeros_like(pixels).index_add(-2, taps.flatten(), by_tap)
-        return patches_of(pixels, taps) @ grad.mT, pixels_grad, None, None
+        padded = with_padding(pixels)
+        padded_grad = torch.zeros_like(padded).index_add(-2, taps.flatten(), by_tap)
+        return patches_of(padded, taps) @ grad.mT, padded_grad[..., :-1, :], None, None
 
 
 class _Lookup(_Product):
@@ -169,6 +177,6 @@ def _tensor(
 def _holding(
     stack: Stack, batch: Sequence[int], shape: Sequence[int], dtype: torch.dtype
 ) -> Factored:
-    whole = (*batch, *shape)
-    form = Form(whole, axes_of(whole, len(batch)), Matrix.of(stack))
-    return Factored.holding(View.of(form, dtype))
+    matrix, whole = Matrix.of(stack), (*batch, *shape)
+    strides = tuple(stride for _, stride in places.contiguous(whole))
+    return Factored.holding(View(Stored(matrix, matrix.width), whole, strides, 0, dtype))

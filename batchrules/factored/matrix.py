@@ -125,6 +125,8 @@ class Matrix(NamedTuple):
 
     def total(self, function: Callable[[Stack], Tensor]) -> Tensor:
         """The sum over the blocks of one number per sample."""
+        if len(self.blocks) == 1:
+            return function(self.blocks[0].stack).double()
         return sum((function(stack) for stack, _ in self.blocks), self.zeros(self.height))
 
     def zeros(self, *sizes: int) -> Tensor:

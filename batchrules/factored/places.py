@@ -173,4 +173,4 @@ def reach(modes: Iterable[Mode]) -> int:
 
 
 def is_whole(modes: Iterable[Mode], length: int) -> bool:
-    return coalesced(modes) == coalesced([(length, 1)])
+    return coalesced(modes) == (((length, 1),) if length != 1 else ())

@@ -241,7 +241,8 @@ class Sum(Stack):
         return squares, most.square()
 
     def fragile_samples(self) -> list[int]:
-        return torch.where(self._is_fragile)[0].tolist() if self._can_cancel else []
+        flags = self._is_fragile.tolist() if self._can_cancel else []
+        return [sample for sample, is_fragile in enumerate(flags) if is_fragile]
 
     @property
     def _is_fragile(self) -> Tensor:

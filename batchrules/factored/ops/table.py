@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -88,7 +89,7 @@ def as_tensor(operand: Operand, device: torch.device, dtype: torch.dtype) -> Ten
 
 def is_finite(tensor: Tensor) -> bool:
     """An infinity makes NaN of the entries that are zero, which the factors cannot tell."""
-    return bool(tensor.sum().isfinite())
+    return math.isfinite(tensor.sum().item())
 
 
 def matrix_of(operand: Operand, like: Form, dtype: torch.dtype) -> Matrix:
