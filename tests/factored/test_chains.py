@@ -1,13 +1,16 @@
 """Random programs do to factored gradients what they do to dense ones, views and writes included."""
 
+import contextlib
 import os
 import random
 
 import hypothesis
 import torch
 from hypothesis import strategies as st
+from torch.func import grad, vmap
 from torch.testing import assert_close
 
+import batchrules
 from batchrules.factored import memory
 from tests.factored.chains import STEPS
 from tests.factored.helpers import by_factors, by_loop, small_model
@@ -61,3 +64,30 @@ def check_program(program, batch, positions):
 @hypothesis.given(programs, st.sampled_from([4, 4, 6, 1]), st.sampled_from([2, 1]))
 def test_chains_of_ops_equal_those_on_dense_gradients(program, batch, positions):
     check_program(program, batch, positions)
+
+
+def check_program_inside_vmap(program, batch, positions):
+    torch.manual_seed(0)
+    loss, weights, *data = small_model(batch=batch, positions=positions)
+
+    def run(*sample):
+        pool = [g.contiguous() for g in grad(loss)(weights, *sample).values()]
+        random.Random(len(program)).shuffle(pool)
+        for name, seed in program:
+            result = run_step(name, seed, pool)
+            if not isinstance(result, type) and result.numel() <= LARGEST:
+                pool.append(result)
+        return pool
+
+    results = []
+    for scope in (batchrules.factored, contextlib.nullcontext):
+        with scope():
+            results.append(vmap(run, randomness="same")(*data))
+    largest = max(1, *(tensor.nan_to_num(0).abs().sum().item() for tensor in results[1]))
+    assert_close(*results, rtol=1e-9, atol=1e-12 * largest, equal_nan=True)
+
+
+@hypothesis.settings(max_examples=EXAMPLES // 4)
+@hypothesis.given(programs, st.sampled_from([4, 1]), st.sampled_from([2, 1]))
+def test_chains_of_ops_inside_vmap(program, batch, positions):
+    check_program_inside_vmap(program, batch, positions)

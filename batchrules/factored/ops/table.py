@@ -14,7 +14,7 @@ from batchrules._torch.dispatcher import OpOverload
 from batchrules.factored.form import Form
 from batchrules.factored.matrix import Matrix
 from batchrules.factored.terms import Unfit
-from batchrules.factored.view import Operand, View, memory_order
+from batchrules.factored.view import Operand, View
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -114,10 +114,33 @@ def matrix_of(operand: Operand, like: Form, dtype: torch.dtype) -> Matrix:
 
 
 def laid_out(form: Form, dtype: torch.dtype, *operands: Operand) -> View:
-    """An entrywise result. Its memory is ordered like that of the first operand of its shape."""
-    whole = (x for x in operands if isinstance(x, View | Tensor) and x.shape == form.shape)
-    leader = next(whole, None)
-    return View.of(form, dtype, None if leader is None else memory_order(leader))
+    """An entrywise result, with its memory in the order that the dense op would choose."""
+    ndim = len(form.shape)
+    layouts = [_steps(x, ndim) for x in operands if isinstance(x, View | Tensor) and x.ndim]
+
+    def is_outside(dim: int, other: int) -> bool | None:
+        """The first operand that spans both dims decides."""
+        spanning = (s for s in layouts if s[dim] and s[other] and s[dim] != s[other])
+        return next((steps[dim] > steps[other] for steps in spanning), None)
+
+    inner_first = list(reversed(range(ndim)))
+    for end in range(1, ndim):
+        at = end
+        for before in reversed(range(end)):
+            verdict = is_outside(inner_first[before], inner_first[at])
+            if verdict:
+                inner_first[before], inner_first[at] = inner_first[at], inner_first[before]
+                at = before
+            elif verdict is not None:
+                break
+    return View.of(form, dtype, inner_first[::-1])
+
+
+def _steps(x: View | Tensor, ndim: int) -> list[int]:
+    """Its strides as it is broadcast, with zero for each dim of size 1."""
+    strides = x.strides if isinstance(x, View) else x.stride()
+    own = (stride if size > 1 else 0 for size, stride in zip(x.shape, strides, strict=True))
+    return [0] * (ndim - x.ndim) + [*own]
 
 
 @functools.cache
