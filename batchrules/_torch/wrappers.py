@@ -116,7 +116,20 @@ def by_level(tensor: Tensor) -> tuple[Tensor, list[int]]:
 
 def writable(tensor: Tensor) -> Tensor:
     """An alias that ``grad`` and ``jvp`` allow writes to, and do not track."""
-    result, dims = _take_apart(tensor)
+    return _wrapped(*_take_apart(tensor))
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    """``tensor.data``, which vmap refuses. Unlike ``detach``, it hides writes from autograd."""
+    plain, dims = _take_apart(tensor)
+    if not dims:
+        return tensor.data
+    with unseen():
+        plain = plain.data
+    return _wrapped(plain, dims)
+
+
+def _wrapped(result: Tensor, dims: dict[int, int]) -> Tensor:
     for layer in _F.get_interpreter_stack() or ():
         if layer.key() in _DIFFERENTIATING:
             result = _F._wrap_for_grad(result, layer.level())

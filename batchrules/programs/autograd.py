@@ -43,8 +43,15 @@ def get_grad_fn(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def get_data(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """vmap has no ``.data``."""
-    return writes.call(run, Tensor.detach, args, kwargs)
+    return writes.call(run, wrappers.data_of, args, kwargs)
+
+
+def deep_copy(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """The transforms' wrappers have no storage to copy."""
+    tensor, memo = args
+    if not layers.batch_levels(tensor) or any(x.requires_grad for x in layers.peel(tensor)):
+        return writes.call(run, func, args, kwargs)
+    return memo.setdefault(id(tensor), writes.call(run, Tensor.clone, (tensor,), {}))
 
 
 def grad(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -66,8 +73,8 @@ def grad(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _beneath(run: Run, func: Function, outputs: Any, inputs: Any, options: Kwargs) -> Any:
-    if options.get("is_grads_batched"):
-        run.drop(Loop("torch.autograd.grad is called with is_grads_batched", _WAY_OUT))
+    # How many dims the cotangents and the gradients have in front.
+    lead = int(bool(options.get("is_grads_batched")))
     _require_per_slice(run, [x for x in inputs if not run.batches(x)])
     own = [run.widened.get(id(x), x) if not run.batches(x) else x for x in inputs]
     cotangents = options.get("grad_outputs")
@@ -76,7 +83,9 @@ def _beneath(run: Run, func: Function, outputs: Any, inputs: Any, options: Kwarg
         torch.ones_like(y) if g is None and y.numel() == 1 else g
         for y, g in zip(outputs, cotangents or [None] * len(outputs), strict=True)
     ]
-    if any(g is None or g.shape != y.shape for y, g in zip(outputs, cotangents, strict=True)):
+    if any(
+        g is None or g.shape[lead:] != y.shape for y, g in zip(outputs, cotangents, strict=True)
+    ):
         raise RuntimeError("grad needs grad_outputs of the shapes of its outputs, or a scalar")
     targets, dims = zip(*(layers.unwrap(x, run.level) for x in own), strict=True)
     with wrappers.beneath(run.level), entered(scope_beneath(run.level)), torch.enable_grad():
@@ -89,10 +98,10 @@ def _beneath(run: Run, func: Function, outputs: Any, inputs: Any, options: Kwarg
                 plain = [wrappers.under_batching(x) for x in (target, shared, *ys)]
                 if autograd_graph.reaches(plain[2:], plain[1], avoiding=plain[0]):
                     run.drop(Loop("a gradient is asked of a tensor from before the call", _WAY_OUT))
-        grads = func(ys, targets, **{**options, "grad_outputs": gs})
+        grads = func(ys, targets, **{**options, "grad_outputs": [g.movedim(0, lead) for g in gs]})
     pairs = zip(grads, dims, strict=True)
     return tuple(
-        g if g is None or dim is None else layers.wrap(g, dim, run.level) for g, dim in pairs
+        g if g is None or dim is None else layers.wrap(g, dim + lead, run.level) for g, dim in pairs
     )
 
 

@@ -112,18 +112,18 @@ def operands(args: Args, kwargs: Kwargs) -> Iterator[Tensor]:
 
 def replaced(change: Callable[[Tensor], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments with each tensor changed. What holds no changed tensor stays as it is."""
+    return _visit(change, args), {name: _visit(change, value) for name, value in kwargs.items()}
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return change(item)
-        if not isinstance(item, list | tuple):
-            return item
-        items = [visit(inner) for inner in item]
-        if all(new is old for new, old in zip(items, item, strict=True)):
-            return item
-        return items if isinstance(item, list) else tuple(items)
 
-    return visit(args), {name: visit(value) for name, value in kwargs.items()}
+def _visit(change: Callable[[Tensor], Any], item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return change(item)
+    if not isinstance(item, list | tuple):
+        return item
+    items = [_visit(change, inner) for inner in item]
+    if all(new is old for new, old in zip(items, item, strict=True)):
+        return item
+    return items if isinstance(item, list) else tuple(items)
 
 
 def _overloads(func: Any) -> list[OpOverload]:

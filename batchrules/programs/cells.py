@@ -29,7 +29,8 @@ class Cell:
         if not (layers.owns_dense_memory(plain) and layers.has_values(plain)):
             run.drop(Loop("all slices write to one tensor, which is not a dense one", WAY_OUT))
         with wrappers.unseen():
-            nbytes = plain.untyped_storage().nbytes()
+            self.storage = plain.untyped_storage()
+            nbytes = self.storage.nbytes()
             self.flat = plain.detach().as_strided((nbytes // plain.itemsize,), (1,), 0).detach()
             self.starts = self.flat.clone().expand(size, -1)
         if nbytes * size > _MOST_BYTES:
@@ -37,7 +38,7 @@ class Cell:
 
     def was_temporary(self) -> bool:
         """The program made it in a way that no mode sees, as by ``torch.Tensor(3)``."""
-        return wrappers.count_aliases(self.flat) == 1
+        return wrappers.count_aliases(self.flat) == 2  # ``flat`` and ``storage``.
 
 
 class Shadows:

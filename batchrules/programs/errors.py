@@ -69,8 +69,8 @@ def _try(func: Function, args: Args, kwargs: Kwargs, at: dict[int, int]) -> Exce
         return own.requires_grad_() if is_leaf else own.requires_grad_().clone()
 
     is_write = calls.may_write(func) or kwargs.get("inplace") or kwargs.get("out") is not None
-    # Such calls as batch_norm write without saying so, but only to vectors.
-    small = [x for x in calls.operands(args, kwargs) if x.dim() == 1]
+    # Such calls as batch_norm write without saying so, but only to vectors and scalars.
+    small = [x for x in calls.operands(args, kwargs) if x.dim() <= 1]
     targets = calls.targets(func, args, kwargs) if is_write else small
     try:
         args, kwargs = calls.replaced(one_slice, args, kwargs)

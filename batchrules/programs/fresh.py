@@ -21,6 +21,7 @@ from batchrules.programs.verdicts import Again, Loop
 
 # The frames between a call in the program and a function mode.
 _RELAYS = (
+    wrappers.__file__,
     *(os.path.dirname(__file__), torch.overrides.__file__, torch._tensor.__file__),
     *(torch.nn.functional.__file__, torch.functional.__file__, torch._ops.__file__),
 )
@@ -39,7 +40,7 @@ def note(run: Run, result: Any, func: Function, args: Args, kwargs: Kwargs) -> A
 
 def _note(run: Run, made: Tensor, func: Function, args: Args, kwargs: Kwargs) -> Tensor:
     memory = wrappers.memory_of(made)
-    if func is Tensor.detach:  # Often the start of a graph of its own.
+    if func in (Tensor.detach, wrappers.data_of):  # Often the start of a graph of its own.
         site = run.detached[id(made)] = _site()
     elif any(wrappers.memory_of(x) == memory for x in calls.operands(args, kwargs)) or (
         func in _BORROWING and args and not isinstance(args[0], Tensor | list | tuple | int | float)

@@ -79,11 +79,27 @@ def _make(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
     return autograd.set_requires_grad(run, Tensor.requires_grad_, (made,), {})
 
 
+def _full(run: Run, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """``torch.full`` and its kin would read a value that is a tensor."""
+    is_named = "fill_value" in kwargs
+    value = kwargs["fill_value"] if is_named else args[-1]
+    if not (isinstance(value, Tensor) and run.batches(value)) or value.dim() or "out" in kwargs:
+        return _make(run, func, args, kwargs)
+    number = torch.zeros((), dtype=value.dtype, device="cpu").item()
+    kwargs = {**kwargs, "fill_value": number}
+    with Watcher(run):
+        made = func(*args[: None if is_named else -1], **{**kwargs, "requires_grad": False})
+        filled = run.per_slice(made).copy_(value.detach())
+        return filled.requires_grad_(kwargs.get("requires_grad", False))
+
+
 _BY_NAME: dict[str, Handler] = {
     "__getitem__": writes.get_item,
     "__setitem__": writes.set_item,
     "tolist": reads.to_list,
     **dict.fromkeys(reads.CONVERSIONS, reads.to_number),
+    **dict.fromkeys(("full", "full_like", "new_full"), _full),
+    "__deepcopy__": autograd.deep_copy,
     "data.__get__": autograd.get_data,
     "requires_grad.__get__": autograd.get_flag,
     "is_leaf.__get__": autograd.get_flag,

@@ -92,11 +92,15 @@ def functional_jacobian(x):
     return torch.autograd.functional.jacobian(lambda x: x.cumprod(0), x)
 
 
+def vectorized_jacobian(x):
+    return torch.autograd.functional.jacobian(lambda x: x.sin() * x.sum(), x, vectorize=True)
+
+
 @pytest.mark.parametrize(
     "fn",
     [
         *(by_attribute, on_the_argument, of_a_new_tensor, with_a_branch, unused, descend),
-        functional_jacobian,
+        *(functional_jacobian, vectorized_jacobian),
     ],
 )
 def test_each_slice_gets_its_own_gradient(fn):

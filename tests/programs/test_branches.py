@@ -128,6 +128,17 @@ def test_a_shared_weight_gets_each_slices_gradient():
     check_runs(grad(loss), weight, mixed(), in_dims=(None, 0), runs=3, reference=plain_grad(loss))
 
 
+def test_packed_sequences_are_grouped_by_length():
+    def loss(x, length):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(
+            x[:, None, None], length[None], False, False
+        )
+        return lstm(packed)[1][0].sum()
+
+    lstm, lengths = torch.nn.LSTM(1, 2).double(), torch.arange(24) % 3 + 1
+    check_runs(grad(loss), mixed(), lengths, runs=4, reference=plain_grad(loss))
+
+
 def test_nested_vmaps():
     x = mixed(16)[None] * torch.tensor([1.0, -1]).repeat(8)[:, None, None]
     counted = Counted(root_or_square)

@@ -1,5 +1,7 @@
 """Writes end as the loop leaves them, and each happens once."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -102,6 +104,30 @@ def test_a_tensor_of_entries():
     check_runs(lambda x: torch.as_tensor([x.argmax(), 3]), mixed(), runs=1)
 
 
+def test_a_tensor_full_of_an_entry():
+    check_runs(lambda x: torch.full((2,), x[0]), mixed(), runs=1)
+    check_runs(lambda x: torch.full_like(x, fill_value=x.argmax()), mixed(), runs=1)
+    check_runs(lambda x: x.new_full((2, 2), x[0] > 0, dtype=torch.int32), mixed(), runs=1)
+
+
+def test_a_tensor_that_no_mode_sees_made():
+    check_runs(lambda x: torch.DoubleTensor(3).zero_().add_(x), mixed(), runs=2)
+    check_runs(lambda x: torch.from_numpy(np.ones(3)).mul_(x), mixed(), runs=2)
+
+
+def test_a_deep_copy_is_a_tensor_of_its_own():
+    check_runs(lambda x: copy.deepcopy({"x": x})["x"].add_(1) * x, mixed(), runs=1)
+
+
+def test_autograd_does_not_notice_a_write_through_data():
+    def loss(x):
+        y = x.exp()
+        y.data.clamp_(max=1)
+        return y.sum()
+
+    check_runs(grad(loss), mixed(), runs=1, reference=plain_grad(loss))
+
+
 def test_out_arguments():
     def fn(x):
         out = torch.empty(3, **DOUBLE)
@@ -146,8 +172,8 @@ def test_a_write_is_differentiated():
 
     def loss(vmap):
         def of(x):
-            copy = x * 1
-            return vmap(fn)(copy).sum() + copy.sin().sum()
+            y = x * 1
+            return vmap(fn)(y).sum() + y.sin().sum()
 
         return plain_grad(of)
 

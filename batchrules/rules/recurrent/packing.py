@@ -22,11 +22,15 @@ family = Family("recurrent")
 def shared_lengths(op: OpOverload, lengths: Tensor) -> Tensor:
     """A tensor of lengths or of batch sizes, free of any transform's wrapper."""
     if ask.batch_levels(lengths):
-        raise RuntimeError(
-            f"vmap: {op.name()} got sequence lengths that are batched, but they decide the shape "
-            "of a packed sequence. Give the lengths the in_dim None, or run the network on the "
-            "padded input and gather each sample's output at its own last step."
+        way_out = (
+            "give the lengths the in_dim None, or run the network on the padded input and gather "
+            "each sample's output at its own last step"
         )
+        if not ask.has_values(lengths):
+            raise RuntimeError(f"vmap: {op.name()} cannot trace batched lengths: {way_out}.")
+        common = ask.agreed(f"the lengths in {op.name()}", lengths, way_out)
+        with outside_transforms():
+            return torch.tensor(common, dtype=lengths.dtype, device=lengths.device)
     *_, plain = peel(lengths.detach().clone())  # The copy applies pending functionalized writes.
     return plain
 

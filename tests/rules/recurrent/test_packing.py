@@ -64,7 +64,7 @@ def test_batched_cotangent():
 
 
 def test_lengths_per_sample_are_refused():
-    with pytest.raises(RuntimeError, match=r"lengths that are batched.*padded input"):
+    with pytest.raises(RuntimeError, match=r"lengths.*slices disagree.*padded input"):
         vmap(rnn.pack_padded_sequence)(rand(2, 3, 1, FEATURES), torch.tensor([[3], [2]]))
 
 
