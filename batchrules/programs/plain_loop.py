@@ -116,8 +116,19 @@ class _AsPlainAutograd(TorchFunctionMode):
                     return func(plain.detach(), *args[1:], **kwargs)
         if calls.sets_own_data(func, args):
             return None
+        if calls.name_of(func) == "data.__set__" and _may_swap_data(*args):
+            with wrappers.unseen():
+                return func(*map(wrappers.innermost, args))
         if "requires_grad" in calls.name_of(func):
             return stock_vmap.allowing_requires_grad(func, *args, **kwargs)
         if kwargs.get("inplace") or kwargs.get("out") is not None or calls.may_write(func):
             return captured.write(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _may_swap_data(target: Tensor, new: Any) -> bool:
+    """A wrapper keeps the layout that it was made with, and a result may be saved for backward."""
+    if not isinstance(new, Tensor) or layers.batch_levels(target) or layers.batch_levels(new):
+        return False
+    is_alike = (target.shape, target.stride(), target.dtype) == (new.shape, new.stride(), new.dtype)
+    return wrappers.innermost(target) is target or (is_alike and target.is_leaf)

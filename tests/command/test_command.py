@@ -59,6 +59,20 @@ def test_a_script_is_the_main_module_as_under_python(command, tmp_path):
     assert command("run", "job.py", job=job) == (0, f"{tmp_path / 'job.py'} job.py True\n", "")
 
 
+def test_vmap_gives_a_script_the_vmap_that_regroups(command, monkeypatch):
+    for owner in (torch, torch.func):
+        monkeypatch.setattr(owner, "vmap", owner.vmap)
+    job = """
+        import torch
+        from torch.func import vmap
+        print(vmap(lambda x: x if x > 0 else -x)(torch.tensor([1, -2])).tolist())
+    """
+    assert command("run", "job.py", job=job)[0] == 1
+    assert command("run", "--vmap", "job.py") == (0, "[1, 2]\n", "")
+    assert "split into groups" in command("explain", "--vmap", "job.py")[1]
+    assert command("explain", "--vmap", "--stock", "job.py")[0] == 2
+
+
 def test_a_module_runs_too(command):
     job = "import sys; print(__name__, sys.argv[1:])"
     assert command("run", "-m", "some_job", "-x", some_job=job) == (0, "__main__ ['-x']\n", "")

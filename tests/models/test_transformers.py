@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from torch.func import functional_call, grad, vmap
 
@@ -102,20 +101,12 @@ def test_every_row_padded_or_none(name, lengths):
 
 
 @pytest.mark.parametrize("name", DECODERS + ENCODERS)
-def test_one_more_column_of_padding_serves_padded_and_full_rows(name):
+def test_padded_and_full_rows_need_the_vmap_that_regroups(name):
     model, batch = build(name), batch_for(name, MIXED)
-    with pytest.raises(RuntimeError, match="disagree: False in 2, True in 1"):
+    with pytest.raises(RuntimeError, match=r"disagree: False in 2, True in 1.*batchrules\.vmap"):
         per_sample_gradients(model, batch)
-    longer = {k: F.pad(v, (0, 1), value=IGNORED if k == "labels" else 0) for k, v in batch.items()}
-    torch.testing.assert_close(per_sample_gradients(model, longer), one_by_one(model, batch))
-
-
-@pytest.mark.parametrize("name", DECODERS + ENCODERS)
-def test_a_4d_mask_serves_padded_and_full_rows(name):
-    model, batch = build(name), batch_for(name, MIXED)
-    sees = batch["attention_mask"].bool()[:, :, None, None].expand(B, 1, 1, LENGTH, LENGTH)
-    prepared = {**batch, "attention_mask": sees.tril() if name in DECODERS else sees}
-    torch.testing.assert_close(per_sample_gradients(model, prepared), one_by_one(model, batch))
+    found = batchrules.vmap(grad(loss_of(model)), (None, 0))(weights(model), batch)
+    torch.testing.assert_close(found, one_by_one(model, batch))
 
 
 @pytest.mark.parametrize("name", DECODERS)

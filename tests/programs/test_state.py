@@ -138,3 +138,18 @@ def test_a_buffer_that_is_replaced_ends_as_the_loop_leaves_it():
     with pytest.warns(batchrules.LoopWarning, match="mean"):
         assert_close(vmap(ours)(x), batchrules.loop(theirs)(x))
     assert_close(ours.mean, theirs.mean)
+
+
+def test_state_that_is_swapped_through_data_loops_under_grad_too():
+    def loss_with(mean):
+        def loss(x):
+            mean.data = 0.9 * mean.data + 0.1 * x.data
+            return (x - mean).square().sum()
+
+        return loss
+
+    ours, theirs, x = rand(3) * 0, rand(3) * 0, rand(8, 3)
+    with pytest.warns(batchrules.LoopWarning, match="data"):
+        found = vmap(grad(loss_with(ours)))(x)
+    assert_close(found, batchrules.loop(plain_grad(loss_with(theirs)))(x))
+    assert_close(ours, theirs)
