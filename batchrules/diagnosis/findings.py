@@ -33,7 +33,9 @@ def rows_for(call: Call, lines: SourceLines) -> list[Row]:
     culprit = _first_to_raise(call)
 
     def visit(call: Call, owner: _Finding | None) -> None:
-        kind = "raised" if call is culprit else _kind_of(call)
+        kind = _kind_of(call)
+        if call.error is not None and kind != "fallback":
+            kind = "raised" if call is culprit else None
         # Nested vmaps see one call several times.
         if kind and not (owner and (owner.call.op, owner.kind) == (call.op, kind)):
             owner = _Finding(call, kind)
@@ -58,7 +60,7 @@ def rows_for(call: Call, lines: SourceLines) -> list[Row]:
             lineno=lineno,
             source=linecache.getline(filename, lineno).strip(),
             backward=backward,
-            advice=_advice(finding.call, finding.kind),
+            advice=finding.call.error or _advice(finding.call, finding.kind),
         )
         for finding in findings
     ]
@@ -72,9 +74,7 @@ def _first_to_raise(call: Call) -> Call | None:
 
 
 def _kind_of(call: Call) -> Kind | None:
-    """None for a call that PyTorch's own rule served well, or that did not return."""
-    if call.error is not None:
-        return None
+    """None for a call that PyTorch's own rule served well."""
     if call.is_older_loop:
         return "fallback"
     if call.level is not None:
@@ -94,8 +94,6 @@ def _fell_back(call: Call) -> bool:
 
 
 def _advice(call: Call, kind: Kind) -> str:
-    if kind == "raised":
-        return str(call.error)
     if call.answered_by:
         name = call.answered_by.family or call.answered_by.name
         rule = f"{'batchrules' if call.answered_by.is_ours else 'your'} {call.answered_by.kind}"
