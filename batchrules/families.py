@@ -8,6 +8,7 @@ FAMILIES = (
     # First, those that correct a call and make it again, for the others to serve.
     "mixed_precision",
     "saved_statistics",
+    "sparse",  # The others take their operands for dense.
     # Then those that serve their ops in their own way. A new family usually belongs here.
     "affine_grid",
     "bilinear",

@@ -10,7 +10,16 @@ from tools.rule_examples import coords, rand
 from tools.served import served
 from tools.stand_ins import stand_ins
 
-__all__ = ["check_refusal", "coords", "needs_cuda", "rand", "registered", "served", "stand_ins"]
+__all__ = [
+    "check_refusal",
+    "coords",
+    "needs_cuda",
+    "plain_grad",
+    "rand",
+    "registered",
+    "served",
+    "stand_ins",
+]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -27,6 +36,16 @@ def registered(decorator, function):
 def flat_view(tensor):
     """Raises unless the slices are dense in memory, as users' ``view`` calls assume."""
     return tensor.view(tensor.numel())
+
+
+def plain_grad(loss, argnums=(0,)):
+    """``torch.func.grad`` in plain autograd, which no rule or rewrite can reach."""
+
+    def gradients(*args):
+        leaves = [x.detach().requires_grad_(i in argnums) for i, x in enumerate(args)]
+        return torch.autograd.grad(loss(*leaves), [leaves[i] for i in argnums])
+
+    return gradients
 
 
 def check_refusal(fn, *args, in_dims=0):

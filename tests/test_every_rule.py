@@ -13,8 +13,8 @@ all_examples()  # They import the libraries whose ops have rules.
 registry.load_families()
 OURS = {}
 for entry in registry.entries():
-    # The autocast family computes nothing. Its own tests sweep its ops.
-    if entry.is_ours and entry.family != "autocast":
+    # The autocast family computes nothing, nor does a refusal. Their own tests sweep their ops.
+    if entry.is_ours and entry.family != "autocast" and entry.name != "sparse_result":
         OURS.setdefault(entry.op, set()).add(entry)
 
 

@@ -24,7 +24,7 @@ def _one_slice(operand: Batched) -> Batched:
     if not operand.is_shared:
         # Concatenating keeps the result connected to the operand for autograd.
         return Batched(torch.cat([operand.move(), value.new_zeros(1, *operand.shape)]))
-    if value.is_floating_point() or value.is_complex():
+    if value.layout == torch.strided and (value.is_floating_point() or value.is_complex()):
         # The same values, but a NaN that the zeros cause cannot flow back as a gradient.
         value = torch.where(value.new_ones((), dtype=torch.bool), value.detach(), value)
     return Batched(value, None)

@@ -1,0 +1,1 @@
+"""Sparse matrices: one sparse product for the whole batch, and never a dense copy."""
