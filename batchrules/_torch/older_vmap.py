@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from batchrules._torch import dispatcher, layers
-from batchrules._torch.dispatcher import Kernel
+from batchrules._torch.dispatcher import Kernel, OpOverload
 
 _C: Any = torch._C
 _F: Any = torch._C._functorch
@@ -50,9 +51,14 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
 
 def wrap(tensor: Tensor, levels: Iterable[int]) -> Tensor:
     """Undo ``unwrap``."""
+    wrapper = tensor
     for level in levels:
-        tensor = torch._add_batch_dim(tensor, 0, level)
-    return tensor
+        wrapper = torch._add_batch_dim(wrapper, 0, level)
+    if tensor.is_conj():
+        _C._set_conj(wrapper, True)
+    if tensor.is_neg():
+        _C._set_neg(wrapper, True)
+    return wrapper
 
 
 def follow(wrapper: Tensor, value: Tensor, levels: list[int]) -> None:
@@ -105,15 +111,18 @@ def _kernel_of(name: str) -> Any:
     return _C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY)
 
 
-class Tripwire:
-    """Calls back when the older vmap wraps an argument, until ``remove``."""
+class Interception:
+    """A kernel that runs for any call of ``op`` inside the older vmap, until ``remove``.
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        op = torch.ops.aten._add_batch_dim.default
+    ``function`` sees the arguments ahead of autograd. ``NotImplemented`` lets the call go on.
+    """
 
+    def __init__(self, op: OpOverload, function: Kernel) -> None:
         def kernel(keyset: Any, /, *args: Any) -> Any:
-            callback()
-            return op.redispatch(keyset - layers.keyset(_MODE_KEY_NAME), *args)
+            result = function(*args)
+            if result is NotImplemented:
+                return op.redispatch(keyset - layers.keyset(_MODE_KEY_NAME), *args)
+            return result
 
         dispatcher.hide_from_dynamo(kernel)
         self._library = _C._dispatch_library("IMPL", "aten", "", __file__, 0)
@@ -124,3 +133,30 @@ class Tripwire:
     def remove(self) -> None:
         dispatcher.retire([self._kernel])
         self._library.reset()
+
+
+def on_entry(callback: Callable[[], None]) -> Interception:
+    """Calls back when the older vmap wraps an argument."""
+
+    def see(*_: Any) -> Any:
+        callback()
+        return NotImplemented
+
+    return Interception(torch.ops.aten._add_batch_dim.default, see)
+
+
+def indexing_backward_out_of_place() -> Interception:
+    """The backward of ``x[index]`` adds into zeros. So does its tangent, where no batch fits."""
+
+    def put(
+        target: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *_: bool
+    ) -> Any:
+        if not layers.in_forward_mode() or layers.transforms():
+            return NotImplemented
+        own, added = (forward_ad.unpack_dual(x).tangent for x in (target, values))
+        if own is not None or added is None or not is_batched(added):
+            return NotImplemented
+        with _C._ExcludeDispatchKeyGuard(layers.keyset(_MODE_KEY_NAME)):
+            return target.copy_(torch.ops.aten.index_put(target, indices, values, accumulate))
+
+    return Interception(torch.ops.aten._index_put_impl_.default, put)

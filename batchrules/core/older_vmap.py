@@ -16,7 +16,7 @@ from torch import Tensor
 
 from batchrules._torch import dispatcher, layers, older_vmap
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules._torch.older_rules import FAULTY
+from batchrules._torch.older_rules import FAULTY, VIEWS, is_lazy
 from batchrules.core import promotion, registry
 from batchrules.core.batched import Batched
 from batchrules.core.results import map_instances
@@ -36,9 +36,12 @@ class _Plan(NamedTuple):
 # Thousands of ops need a kernel, and most programs never use the older vmap. So a plan is carried
 # out only when it is next entered.
 _plan = _carried_out = _Plan()
-_tripwire: older_vmap.Tripwire | None = None
+_tripwire: older_vmap.Interception | None = None
+_interceptions: list[older_vmap.Interception] = []
 _overrides: dict[str, older_vmap.Override] = {}
 _served: set[str] = set()
+# The views are called too often to pass through Python in programs without complex tangents.
+_serves_views = False
 
 # While set, a call that is left to the loop is made as ``watcher(op, loop, args, kwargs)``.
 watcher: Kernel | None = None
@@ -81,7 +84,7 @@ def _adopt(plan: _Plan) -> None:
 def _set_tripwire(is_wanted: bool) -> None:
     global _tripwire
     if is_wanted and _tripwire is None:
-        _tripwire = older_vmap.Tripwire(_carry_out)
+        _tripwire = older_vmap.on_entry(_carry_out)
     elif _tripwire is not None and not is_wanted:
         _tripwire.remove()
         _tripwire = None
@@ -99,6 +102,10 @@ def _carry_out() -> None:
             with dispatcher.overriding():
                 for name in missing:
                     _overrides[name] = older_vmap.Override(name, functools.partial(_kernel, name))
+        if _served and not _interceptions:
+            _interceptions.append(older_vmap.indexing_backward_out_of_place())
+        elif _interceptions and not _served:
+            _interceptions.pop().remove()
         _carried_out = _plan
         _set_tripwire(False)
 
@@ -109,26 +116,37 @@ def _to_serve(looping: set[str]) -> set[str]:
     ruled = older_vmap.ops_with_newer_rules()
     names = {name for name in looping if name.startswith("aten::") or name in ruled}
     names |= _plan.with_rules - older_vmap.ops_with_rules()  # Also those yet to be defined.
-    return (names | (FAULTY.keys() & older_vmap.ops_with_rules())) - _plan.spared
+    faulty = FAULTY.keys() | VIEWS if _serves_views else FAULTY.keys()
+    return (names | (faulty & older_vmap.ops_with_rules())) - _plan.spared
+
+
+def _serve_views() -> None:
+    global _serves_views
+    _serves_views = True
+    _carry_out()
 
 
 def _kernel(name: str, previous: Kernel) -> Kernel:
-    has_rule = name in older_vmap.ops_with_rules()
-    is_faulty = FAULTY[name] if has_rule else None
+    faults = [test for test in (FAULTY.get(name), is_lazy if name in VIEWS else None) if test]
 
-    def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def over_rule(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if any(fails(*args, **kwargs) for fails in faults):
+            return _in_newer_vmap(dispatcher.op_named(name), args, kwargs)
+        return previous(keyset, *args, **kwargs)
+
+    def over_loop(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = dispatcher.op_named(name)
-        if name in _served and (not is_faulty or is_faulty(*args, **kwargs)):
+        if name in _served:
             return _in_newer_vmap(op, args, kwargs)
+        if not dispatcher.is_fallback_enabled():
+            raise RuntimeError(f"{name} hit the vmap fallback which is currently disabled")
         sig = signature(op)
         given = promotion.numbers_as_tensors(sig, *sig.complete(args, kwargs))
-        if not (has_rule or dispatcher.is_fallback_enabled()):
-            raise RuntimeError(f"{name} hit the vmap fallback which is currently disabled")
-        if not has_rule and (watch := watcher):
+        if watch := watcher:
             return watch(op, functools.partial(previous, keyset), *given)
         return previous(keyset, *given[0], **given[1])
 
-    return kernel
+    return over_rule if name in older_vmap.ops_with_rules() else over_loop
 
 
 @functools.cache
@@ -177,6 +195,8 @@ def _in_newer_vmap(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
         for done, (level, dim) in enumerate(zip(newer, reversed(dims), strict=True)):
             if dim != 0:
                 tensor = Batched(tensor, dim and done + dim, sizes[level]).expand(done)
+        if is_lazy(tensor) and not _serves_views and layers.in_forward_mode():
+            _serve_views()
         is_final = _keeps_strides(op) or tensor.layout != torch.strided
         return older_vmap.wrap(tensor if is_final else tensor.contiguous(), newer)
 

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from batchrules.core import older_vmap
 from tests.helpers import served
 from tools.op_info import transforms
 from tools.op_info.samples import all_ops, main_dtype
@@ -16,8 +17,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 if os.environ.get("BATCHRULES_ALL_SAMPLES"):
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(None, 32), Effort(None, 64), Effort(None, 8)
+    SECOND_ORDER = Effort(None, 8)
 else:
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(4, 8), Effort(16, 32), Effort(2, 4)
+    SECOND_ORDER = Effort(2, 4)
 DTYPES = (torch.float32, torch.bfloat16, torch.complex128, torch.int64)
 
 

@@ -14,11 +14,17 @@ from torch.testing._internal.opinfo.core import OpInfo
 
 from batchrules import loop
 from batchrules.testing.layouts import SLICES, dense_copy
-from tools.op_info.samples import Sample, main_dtype
+from tools.op_info.samples import Sample, main_dtype, name_of
 
 Function = Callable[..., Sequence[Tensor]]
 # Maps a function over the batch: by vmap on one side of a comparison, by a loop on the other.
 Mapper = Callable[[Function], Function]
+
+# Its backward is Python that adds the cotangent into buffers of its own, which cannot take a batch.
+# The older vmap starts after the forward pass, so no rewrite can stand in front of it.
+WRITES_INTO_SHARED_BUFFERS = "nn.functional.linear_cross_entropy.chunked_none"
+# In plain autograd, and so in the loop that the older vmap stands for.
+_NO_TANGENT_IN_BACKWARD = ("nn.functional.huber_loss", "nn.functional.soft_margin_loss")
 
 
 class Comparison(NamedTuple):
@@ -32,6 +38,8 @@ class Comparison(NamedTuple):
     cotangents: int = 0
     # What maps ``actual``, if not ``torch.func.vmap``.
     vmap: Callable[[Function, Any], Function] | None = None
+    # Another way to ``expected`` in plain autograd, where PyTorch's formulas may differ by mode.
+    other_expected: Callable[[Mapper], Function] | None = None
 
 
 class Transform(NamedTuple):
@@ -41,8 +49,6 @@ class Transform(NamedTuple):
     in_place: bool = False
     depth: int = 1
     order: int = 1
-    # The older vmap has no ``randomness``: it refuses every draw, as the newer does by default.
-    may_draw: bool = True
 
     def applies_to(self, op: OpInfo) -> bool:
         if self.in_place and op.inplace_variant is None:
@@ -51,6 +57,12 @@ class Transform(NamedTuple):
             return True
         if self.in_place and self.derivative == "forward" and op.name == "nn.functional.rrelu":
             return False  # Its OpInfo claims a formula that eager mode lacks.
+        if self.name.startswith("older vmap(vjp") and name_of(op) == WRITES_INTO_SHARED_BUFFERS:
+            return False
+        if self.compare is _older_vmap_of_forward_hvp and op.name in _NO_TANGENT_IN_BACKWARD:
+            return False
+        if self.order == 2 and op.name == "nn.functional.ctc_loss":
+            return False  # The same goes for its second derivative.
         dtype = main_dtype(op)
         return (
             (dtype.is_floating_point or dtype.is_complex)
@@ -124,7 +136,7 @@ def _vmap_of_jvp(sample: Sample) -> Comparison:
     return Comparison([*sample.versions, *tangents], sample.written, *_sides(side, jvp, _jvp))
 
 
-def _older_vmap(function: Function, in_dims: Sequence[int | None]) -> Function:
+def older_vmap(function: Function, in_dims: Sequence[int | None]) -> Function:
     """The vmap of ``is_grads_batched`` and ``vectorize``, whose callers put the batch first."""
 
     def mapped(*args: Tensor) -> Sequence[Tensor]:
@@ -138,13 +150,13 @@ def _older_vmap(function: Function, in_dims: Sequence[int | None]) -> Function:
 
 def _older_vmap_of_values(sample: Sample) -> Comparison:
     """A custom backward may call any op on its batch of cotangents."""
-    return _values(sample)._replace(vmap=_older_vmap)
+    return _values(sample)._replace(vmap=older_vmap)
 
 
 def _older_vmap_of_pull_back(sample: Sample) -> Comparison:
     """As in ``torch.autograd.grad(is_grads_batched=True)``."""
     newer = _vmap_of_pull_back(sample)
-    return newer._replace(actual=newer.expected, vmap=_older_vmap)
+    return newer._replace(actual=newer.expected, vmap=older_vmap)
 
 
 def _older_vmap_of_jvp(sample: Sample) -> Comparison:
@@ -155,7 +167,7 @@ def _older_vmap_of_jvp(sample: Sample) -> Comparison:
         return over_batch(lambda *tangents: _jvp(function, primals, tangents)[1])
 
     tangents = _directions([sample.tensors[i] for i in sample.differentiable])
-    return Comparison(tangents, set(), side, side, len(tangents), _older_vmap)
+    return Comparison(tangents, set(), side, side, len(tangents), older_vmap)
 
 
 def _older_vmap_of_hvp(sample: Sample) -> Comparison:
@@ -167,7 +179,19 @@ def _older_vmap_of_hvp(sample: Sample) -> Comparison:
         return over_batch(lambda *vectors: pull_back(list(vectors)))
 
     vectors = _directions([sample.tensors[i] for i in sample.differentiable])
-    return Comparison(vectors, set(), side, side, len(vectors), _older_vmap)
+    return Comparison(vectors, set(), side, side, len(vectors), older_vmap)
+
+
+def _older_vmap_of_forward_hvp(sample: Sample) -> Comparison:
+    """As in ``hessian(vectorize=True, outer_jacobian_strategy="forward-mode")``."""
+
+    def side(over_batch: Mapper) -> Function:
+        function, *primals = _partial(_pure(sample), sample, [*map(dense_copy, sample.tensors)])
+        loss = _loss(function, is_linear=False)
+        return over_batch(lambda *vectors: _plain_forward_over_reverse(loss, primals, vectors))
+
+    vectors = _directions([sample.tensors[i] for i in sample.differentiable])
+    return Comparison(vectors, set(), side, side, len(vectors), older_vmap)
 
 
 def _vmap_of_hvp(sample: Sample) -> Comparison:
@@ -189,7 +213,8 @@ def _vmap_of_hvp(sample: Sample) -> Comparison:
 
     vectors = _directions([sample.tensors[i] for i in sample.differentiable])
     sides = _sides(side, _forward_over_reverse, _reverse_over_reverse)
-    return Comparison([*sample.versions, *vectors], sample.written, *sides)
+    other = functools.partial(side, _plain_forward_over_reverse)
+    return Comparison([*sample.versions, *vectors], sample.written, *sides, other_expected=other)
 
 
 def _hvp(sample: Sample) -> Comparison:
@@ -221,6 +246,12 @@ def _forward_over_reverse(loss: Any, primals: Sequence[Tensor], vectors: Sequenc
 def _reverse_over_reverse(loss: Any, primals: Sequence[Tensor], vectors: Sequence[Tensor]) -> Any:
     """The same product, since a Hessian is symmetric, in plain autograd."""
     return _vjp(_plain_grad(loss), *primals)[1](list(vectors))
+
+
+def _plain_forward_over_reverse(loss: Any, primals: Sequence[Tensor], vectors: Any) -> Any:
+    """Not the same where the gradient holds by convention: at a kink, or for an op that takes its
+    input for symmetric or triangular."""
+    return _jvp(_plain_grad(loss), [x.detach().requires_grad_() for x in primals], vectors)[1]
 
 
 def _plain_grad(loss: Callable[..., Tensor]) -> Function:
@@ -305,20 +336,22 @@ VMAP_JVP = Transform("vmap(jvp)", _vmap_of_jvp, "forward")
 IN_PLACE_JVP = Transform("in-place vmap(jvp)", _vmap_of_jvp, "forward", in_place=True)
 JVP_GRAD = Transform("jvp(grad)", _hvp, "forward", order=2)
 VMAP_JVP_GRAD = Transform("vmap(jvp(grad))", _vmap_of_hvp, "forward", order=2)
-OLDER_VMAP = Transform("older vmap", _older_vmap_of_values, may_draw=False)
+OLDER_VMAP = Transform("older vmap", _older_vmap_of_values)
 OLDER_IN_PLACE = Transform(
-    "in-place older vmap", _older_vmap_of_values, in_place=True, may_draw=False
+    "in-place older vmap", _older_vmap_of_values, in_place=True
 )
-OLDER_NESTED = Transform("older vmap(older vmap)", _older_vmap_of_values, depth=2, may_draw=False)
+OLDER_NESTED = Transform("older vmap(older vmap)", _older_vmap_of_values, depth=2)
 OLDER_VJP = Transform("older vmap(vjp)", _older_vmap_of_pull_back, "reverse")
-OLDER_JVP = Transform("older vmap(jvp)", _older_vmap_of_jvp, "forward", may_draw=False)
+OLDER_JVP = Transform("older vmap(jvp)", _older_vmap_of_jvp, "forward")
 OLDER_IN_PLACE_JVP = OLDER_JVP._replace(name="in-place older vmap(jvp)", in_place=True)
 OLDER_HESSIAN = Transform("older vmap(vjp(grad))", _older_vmap_of_hvp, "reverse", order=2)
+OLDER_JVP_GRAD = Transform("older vmap(jvp(grad))", _older_vmap_of_forward_hvp, "forward", order=2)
 
 TRANSFORMS = (
     *(VMAP, IN_PLACE, NESTED),
     *(VMAP_VJP, IN_PLACE_VJP, COTANGENT, VJP_VMAP),
     *(VMAP_JVP, IN_PLACE_JVP),
     *(JVP_GRAD, VMAP_JVP_GRAD),
-    *(OLDER_VJP, OLDER_JVP, OLDER_IN_PLACE_JVP, OLDER_HESSIAN),
+    *(OLDER_VMAP, OLDER_IN_PLACE, OLDER_NESTED),
+    *(OLDER_VJP, OLDER_JVP, OLDER_IN_PLACE_JVP, OLDER_HESSIAN, OLDER_JVP_GRAD),
 )

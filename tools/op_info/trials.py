@@ -15,7 +15,7 @@ from batchrules._torch import dispatcher
 from batchrules.testing.checks import strided_copy
 from batchrules.testing.layouts import Layout, batchings, build_batch
 from tools.op_info.samples import Sample, samples_of
-from tools.op_info.transforms import Comparison, Function, Transform
+from tools.op_info.transforms import Comparison, Function, Transform, older_vmap
 
 Verdict = Literal["wrong", "raised", "looped", "right"]
 Batching = tuple[tuple[int, ...], list[Layout]]
@@ -48,8 +48,6 @@ def outcomes(
     samples = samples_of(name, dtype, transform.in_place)
     if transform.derivative:
         samples = [sample for sample in samples if sample.differentiable]
-    if not transform.may_draw:
-        samples = [sample for sample in samples if not sample.is_random]
     chosen = _spread(samples, effort.samples, draw)
     for sample in chosen:
         try:
@@ -57,6 +55,8 @@ def outcomes(
         except Exception:  # The sample does not run in eager mode.
             continue
         ways = ways_to_batch(comparison, transform.depth)
+        if comparison.vmap is loop:  # Nothing is batched, so one way is as good as another.
+            ways = ways[:1]
         count = max(2, effort.batchings // len(chosen))
         for way in ways[:1] + draw.sample(ways[1:], min(count - 1, len(ways[1:]))):
             if outcome := judge(sample, comparison, way):
@@ -129,9 +129,8 @@ class Trial:
         return self._run(self.comparison.expected, loop, self.args)
 
     def in_vmap(self) -> list[Tensor] | Exception:
-        # A random op on an empty tensor draws nothing, yet vmap asks what to do about it.
-        may_draw = self.sample.is_random or not all(arg.numel() for arg in self.args)
-        vmap = functools.partial(torch.func.vmap, randomness="different" if may_draw else "error")
+        randomness = "different" if self._may_draw() else "error"
+        vmap = functools.partial(torch.func.vmap, randomness=randomness)
         return self._run(self.comparison.actual, self.comparison.vmap or vmap, self.args)
 
     def against(self, expected: list[Tensor] | Exception) -> Outcome:
@@ -143,22 +142,32 @@ class Trial:
             instead = repr(actual) if isinstance(actual, Exception) else "nothing"
             return Outcome("wrong", f"{self}: the loop raises {expected!r}, and vmap {instead}")
         if isinstance(actual, Exception):
+            # The older vmap has no ``randomness``, and refuses as the newer does by default.
+            is_older = self.comparison.vmap is older_vmap
+            if is_older and "random operation" in str(actual) and self._may_draw():
+                return Outcome("right")
             return Outcome("raised", f"{self}: {type(actual).__name__}: {actual}")
         has_values = not (self.sample.is_random or self.sample.name in _UNINITIALIZED)
         problem = _difference(actual, expected, len(self.args), has_values)
-        if problem and _difference(
-            actual, self._rounded_once(expected), len(self.args), has_values
-        ):
+        others = self._other_loops(expected)
+        if problem and all(_difference(actual, t, len(self.args), has_values) for t in others):
             return Outcome("wrong", f"{self}: {problem}")
         return Outcome("right")
 
-    def _rounded_once(self, expected: list[Tensor]) -> list[Tensor]:
-        """The loop's results by way of float64: in less, it may be the loop that is off."""
+    def _may_draw(self) -> bool:
+        """A random op on an empty tensor draws nothing, yet vmap asks what to do about it."""
+        return self.sample.is_random or not all(t.numel() for t in self.sample.tensors)
+
+    def _other_loops(self, expected: list[Tensor]) -> Iterator[list[Tensor]]:
+        """The loop's results by way of float64, since in less it may be the loop that is off.
+        Then those of the other reference, if there is one."""
         wide = [arg.double() if arg.is_floating_point() else arg for arg in self.args]
-        exact = self._run(self.comparison.expected, loop, wide)
-        if isinstance(exact, Exception):
-            return expected
-        return [t.to(like.dtype) for t, like in zip(exact, expected, strict=True)]
+        runs = [(self.comparison.expected, wide)]
+        if other := self.comparison.other_expected:
+            runs += [(other, list(self.args)), (other, wide)]
+        for side, args in runs:
+            if not isinstance(found := self._run(side, loop, args), Exception):
+                yield [t.to(like.dtype) for t, like in zip(found, expected, strict=True)]
 
     def _run(
         self, side: Callable[..., Function], mapper: Any, args: Sequence[Tensor]

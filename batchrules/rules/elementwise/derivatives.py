@@ -1,0 +1,15 @@
+"""Activations whose backward kernel has no derivative."""
+
+import torch
+from torch import Tensor
+
+from batchrules.authoring import Family, ask, aten
+
+family = Family("derivatives")
+
+
+@family.rewrite(aten.hardsigmoid.default, when=lambda x: ask.derivative_order() > 1)
+def hardsigmoid(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        return NotImplemented
+    return torch.where(x.abs() < 3, (x + 3) / 6, aten.hardsigmoid(x.detach()))
