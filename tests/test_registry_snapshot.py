@@ -284,10 +284,14 @@ derivatives rewrite grid_sampler_2d
 derivatives rewrite grid_sampler_2d_backward
 derivatives rewrite grid_sampler_3d
 derivatives rewrite grid_sampler_3d_backward
+derivatives rewrite hardsigmoid
+derivatives rewrite huber_loss_backward
 derivatives rewrite instance_norm
 derivatives rewrite layer_norm
+derivatives rewrite mse_loss_backward
 derivatives rewrite pdist
 derivatives rewrite scaled_dot_product_attention
+derivatives rewrite smooth_l1_loss_backward
 distance rewrite cdist
 distance rule _cdist_backward
 distance rule _cdist_forward

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from batchrules._torch import grad_calls
 from batchrules.core import dispatch
+from batchrules.testing import arbiter
 from batchrules.testing.reference import dims_per_leaf, loop
 
 
@@ -25,7 +28,8 @@ def check(
 
     Compares values, shapes and dtypes, of the results and of the arguments after the call.
     Both sides run on copies. The tolerances are those of ``torch.testing.assert_close``.
-    ``vmap`` is ``torch.func.vmap``, unless ``batchrules.vmap`` is given.
+    ``vmap`` is ``torch.func.vmap``, unless ``batchrules.vmap`` is given. Where gradients of
+    ``torch.func.grad`` differ, the error says which side finite differences agree with.
     """
     check_nested(fn, args, [in_dims], name=name_of(fn), rtol=rtol, atol=atol, vmap=vmap)
 
@@ -49,11 +53,12 @@ def check_nested(
         pytree.tree_map_only(Tensor, strided_copy, tuple(args)) for _ in range(2)
     )
 
-    def failure(problem: str) -> AssertionError:
+    def failure(problem: str, blames_loop: bool = False) -> AssertionError:
         shapes = pytree.tree_map(describe, list(args))
         hint = "" if dispatch.is_installed() else "\nbatchrules.install() has not been called."
+        headline = f"vmap of {name} differs from the loop over slices"
         return AssertionError(
-            f"vmap of {name} differs from the loop over slices\n"
+            f"{headline}{', and it is the loop that is off' if blames_loop else ''}\n"
             f"  in_dims:   {' of '.join(map(str, levels))}\n"
             f"  arguments: {str(shapes).replace(chr(39), '')}\n{problem}{hint}"
         )
@@ -78,8 +83,31 @@ def check_nested(
         if isinstance(got, Tensor):
             pairs.append((f"argument{pytree.keystr(path)}, after the call,", got, wanted, dim))
     for label, got, wanted, dim in pairs:
-        if problem := _difference(got, wanted, dim, rtol, atol):
+        if difference := _difference(got, wanted, dim, rtol, atol):
+            problem, index = difference
+            verdict = None
+            if label in expected and index is not None and len(levels) == 1:
+                calls, results = _observe_slice(_tensors_only(fn), args, levels[0], index)
+                verdict = arbiter.judge(calls, results[label], got[index])
+            if verdict:
+                raise failure(f"{label} {problem}\n{verdict.reason}", verdict.blames_loop)
             raise failure(f"{label} {problem}")
+
+
+def _observe_slice(
+    fn: Callable[..., Any], args: Sequence[Any], in_dims: Any, index: int
+) -> tuple[list[grad_calls.GradCall], dict[str, Tensor]]:
+    """Run the loop again, for one slice's calls of ``grad`` and its results."""
+    seen, numbers = [], itertools.count()
+
+    def observing(*sample: Any) -> tuple[()]:
+        if next(numbers) == index:
+            with grad_calls.observed() as calls:
+                seen.append((calls, fn(*sample)))
+        return ()
+
+    loop(observing, in_dims)(*pytree.tree_map_only(Tensor, strided_copy, tuple(args)))
+    return seen[0]
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -118,7 +146,9 @@ def describe(leaf: Any) -> Any:
 
 def _difference(
     got: Tensor, wanted: Tensor, dim: int | None, rtol: float | None, atol: float | None
-) -> str | None:
+) -> tuple[str, int | None] | None:
+    """What differs, and the first slice in which it does."""
+
     def mismatch(a: Tensor, b: Tensor) -> str | None:
         try:
             torch.testing.assert_close(a, b, rtol=rtol, atol=atol, equal_nan=True)
@@ -127,14 +157,14 @@ def _difference(
         return None
 
     if got.shape != wanted.shape:
-        return f"has shape {tuple(got.shape)}, but {tuple(wanted.shape)} in the loop"
+        return f"has shape {tuple(got.shape)}, but {tuple(wanted.shape)} in the loop", None
     if got.dtype != wanted.dtype:
-        return f"has dtype {got.dtype}, but {wanted.dtype} in the loop"
+        return f"has dtype {got.dtype}, but {wanted.dtype} in the loop", None
     whole = mismatch(got, wanted)
     if whole is None:
         return None
     slices = () if dim is None else zip(got.unbind(dim), wanted.unbind(dim), strict=True)
     for index, (a, b) in enumerate(slices):
         if problem := mismatch(a, b):
-            return f"first differs in slice {index}:\n{problem}"
-    return f"differs:\n{whole}"
+            return f"first differs in slice {index}:\n{problem}", index
+    return f"differs:\n{whole}", None

@@ -137,7 +137,9 @@ def test_another_thread_is_served_too():
     found = []
     function, x = PROGRAMS["attention"]()
     with served() as seen:
-        thread = threading.Thread(target=lambda: found.append(jacobian(function, x, vectorize=True)))
+        thread = threading.Thread(
+            target=lambda: found.append(jacobian(function, x, vectorize=True))
+        )
         thread.start()
         thread.join()
     assert seen

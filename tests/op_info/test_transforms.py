@@ -17,10 +17,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 if os.environ.get("BATCHRULES_ALL_SAMPLES"):
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(None, 32), Effort(None, 64), Effort(None, 8)
-    SECOND_ORDER = Effort(None, 8)
+    LIGHT = Effort(None, 8), Effort(16, 32), Effort(4, 4)
 else:
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(4, 8), Effort(16, 32), Effort(2, 4)
-    SECOND_ORDER = Effort(2, 4)
+    # For the transforms that reach the same rules as the others, by another way.
+    LIGHT = Effort(2, 4), None, None
 DTYPES = (torch.float32, torch.bfloat16, torch.complex128, torch.int64)
 
 
@@ -29,16 +30,17 @@ def ops(transform):
     return pytest.mark.parametrize("name", [name for name in names if not is_unbatchable(name)])
 
 
-def check(name, transform):
+def check(name, transform, efforts=(EVERY_OP, OUR_OPS, OTHER_DTYPES)):
+    every_op, our_ops, other_dtypes = efforts
     op = all_ops()[name]
     with served() as our_rules:
-        found = list(outcomes(name, transform, main_dtype(op), EVERY_OP))
+        found = list(outcomes(name, transform, main_dtype(op), every_op))
     assert found, "no sample runs in the loop"
-    if our_rules:
-        found += outcomes(name, transform, main_dtype(op), OUR_OPS)
+    if our_rules and our_ops:
+        found += outcomes(name, transform, main_dtype(op), our_ops)
         for dtype in DTYPES:
             if dtype in op.supported_dtypes("cpu") and dtype != main_dtype(op):
-                found += outcomes(name, transform, dtype, OTHER_DTYPES)
+                found += outcomes(name, transform, dtype, other_dtypes)
 
     faults = [f"{verdict}: {detail}" for verdict, detail in found if verdict != "right"]
     if faults:
@@ -90,3 +92,31 @@ def test_vmapjvp(name):
 @ops(transforms.IN_PLACE_JVP)
 def test_vmapjvp_inplace(name):
     check(name, transforms.IN_PLACE_JVP)
+
+
+@ops(transforms.JVP_GRAD)
+def test_jvpgrad(name):
+    check(name, transforms.JVP_GRAD, LIGHT)
+
+
+@ops(transforms.VMAP_JVP_GRAD)
+def test_vmapjvpgrad(name):
+    check(name, transforms.VMAP_JVP_GRAD, LIGHT)
+
+
+@pytest.fixture(scope="module")
+def older_loops_raise():
+    with older_vmap.watched():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("transform", "name"),
+    [
+        pytest.param(transform, name, id=f"{transform.name}-{name}")
+        for transform in transforms.OLDER
+        for name in ops(transform).args[1]
+    ],
+)
+def test_older_vmap(older_loops_raise, transform, name):
+    check(name, transform, LIGHT)

@@ -337,9 +337,7 @@ IN_PLACE_JVP = Transform("in-place vmap(jvp)", _vmap_of_jvp, "forward", in_place
 JVP_GRAD = Transform("jvp(grad)", _hvp, "forward", order=2)
 VMAP_JVP_GRAD = Transform("vmap(jvp(grad))", _vmap_of_hvp, "forward", order=2)
 OLDER_VMAP = Transform("older vmap", _older_vmap_of_values)
-OLDER_IN_PLACE = Transform(
-    "in-place older vmap", _older_vmap_of_values, in_place=True
-)
+OLDER_IN_PLACE = Transform("in-place older vmap", _older_vmap_of_values, in_place=True)
 OLDER_NESTED = Transform("older vmap(older vmap)", _older_vmap_of_values, depth=2)
 OLDER_VJP = Transform("older vmap(vjp)", _older_vmap_of_pull_back, "reverse")
 OLDER_JVP = Transform("older vmap(jvp)", _older_vmap_of_jvp, "forward")
@@ -347,11 +345,14 @@ OLDER_IN_PLACE_JVP = OLDER_JVP._replace(name="in-place older vmap(jvp)", in_plac
 OLDER_HESSIAN = Transform("older vmap(vjp(grad))", _older_vmap_of_hvp, "reverse", order=2)
 OLDER_JVP_GRAD = Transform("older vmap(jvp(grad))", _older_vmap_of_forward_hvp, "forward", order=2)
 
+OLDER = (
+    *(OLDER_VMAP, OLDER_IN_PLACE, OLDER_NESTED),
+    *(OLDER_VJP, OLDER_JVP, OLDER_IN_PLACE_JVP, OLDER_HESSIAN, OLDER_JVP_GRAD),
+)
 TRANSFORMS = (
     *(VMAP, IN_PLACE, NESTED),
     *(VMAP_VJP, IN_PLACE_VJP, COTANGENT, VJP_VMAP),
     *(VMAP_JVP, IN_PLACE_JVP),
     *(JVP_GRAD, VMAP_JVP_GRAD),
-    *(OLDER_VMAP, OLDER_IN_PLACE, OLDER_NESTED),
-    *(OLDER_VJP, OLDER_JVP, OLDER_IN_PLACE_JVP, OLDER_HESSIAN, OLDER_JVP_GRAD),
+    *OLDER,
 )

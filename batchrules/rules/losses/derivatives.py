@@ -28,7 +28,9 @@ def mse_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int) -> Ten
 @family.rewrite(aten.huber_loss_backward.default, when=_in_forward_mode)
 def huber_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int, delta: float) -> Tensor:
     error = x - y
-    return _weighted(torch.where(error.abs() < delta, error, delta * _sign(error)), grad, x, reduction)
+    return _weighted(
+        torch.where(error.abs() < delta, error, delta * _sign(error)), grad, x, reduction
+    )
 
 
 @family.rewrite(aten.smooth_l1_loss_backward.default, when=_in_forward_mode)

@@ -13,6 +13,6 @@ _FORWARDS = {
 @example(*_FORWARDS)
 def hessian_vector_product(op, n):
     def product(x, y, vector):
-        return jvp(grad(lambda x: _FORWARDS[op](x, y)), (x,), (vector,))[1]
+        return jvp(grad(lambda x: _FORWARDS[op](x, y, 0).sum()), (x,), (vector,))[1]
 
     return Call(product, rand(n, n), rand(n, n), rand(n, n))
