@@ -23,9 +23,9 @@ from batchrules.factored.stacks import Stack, squares_of, working_dtype
 from batchrules.factored.terms import Index, Outer, Patches, Shared, Term
 
 # Beyond this a / r, the Gram matrices are made again in float64.
-_DOUBTFUL = 2**5
+_DOUBTFUL = 2**4
 # Beyond this, the sample is made dense in float64, alike for its norm and for every sum.
-_FRAGILE = 2**9
+_FRAGILE = 2**8
 # One row in this many is read to bound a dense sample's norm from below.
 _SPOT_CHECK = 32
 # A norm below this may have lost its square to underflow.
@@ -144,7 +144,7 @@ class Sum(Stack):
         if others or not isinstance(term := term and terms.spelt_out(term), Outer):
             return None
         kept, gone = (term if of_rows else term.transposed()).to(dtype)
-        squares = (gone @ gone.mT @ kept).mul_(kept).sum(2)
+        squares = (terms.gram(gone, gone) @ kept).mul_(kept).sum(2)
         lengths = vector_norm(gone, dim=3, keepdim=True).add_(_FLOOR[dtype])
         most = (lengths.mT @ kept.abs())[:, :, 0].square_()
         is_sound = (most <= _DOUBTFUL**2 * squares) & (squares < math.inf)

@@ -19,6 +19,8 @@ Index = Tensor | slice
 GROUPS, LEFT, RIGHT = range(3)
 # How many entries to make dense at once, where no closed form exists. They should stay in cache.
 CHUNK = 2**20
+# The most float32 products to add up in one go. On like numbers, the rounding errors add up too.
+_LONGEST_SUM = 512
 
 
 class Unfit(Exception):
@@ -87,7 +89,7 @@ class Outer(NamedTuple):
 
     def sizes(self, floor: float) -> tuple[Tensor, Tensor]:
         """Each sample's squared norm, and its magnitude."""
-        return _sizes_from_grams(self.left @ self.left.mT, self.right @ self.right.mT, floor)
+        return _sizes_from_grams(gram(self.left, self.left), gram(self.right, self.right), floor)
 
 
 class Patches(NamedTuple):
@@ -168,9 +170,9 @@ class Patches(NamedTuple):
         """Two patches' inner product is the sum, over the taps, of two pixels'."""
         left, right, taps = self
         pairs = (taps[:, None] * right.size(2) + taps).flatten(0, 1)
-        of_pixels = (right @ right.mT).view(-1, right.size(2) ** 2).T.contiguous()
+        of_pixels = gram(right, right).view(-1, right.size(2) ** 2).T.contiguous()
         of_patches = F.embedding_bag(pairs, of_pixels, mode="sum").T.contiguous()
-        grams = left @ left.mT
+        grams = gram(left, left)
         return _sizes_from_grams(grams, of_patches.view_as(grams), floor)
 
     def _side_by_side(self) -> tuple[Tensor, Tensor]:
@@ -364,9 +366,9 @@ def inner(a: Term, b: Term, pairs: int) -> Tensor:
     if isinstance(a, Shared) or (isinstance(a, Lookup) and isinstance(b, Outer)):
         return inner(b, a, pairs).mT
     left, other = _folded(a.left, pairs), _folded(b.left, pairs)
-    products = _folded(a.right, pairs) @ _folded(b.right, pairs).mT
+    products = gram(_folded(a.right, pairs), _folded(b.right, pairs))
     if isinstance(b, Outer):
-        products *= left @ other.mT
+        products *= gram(left, other)
     elif isinstance(a, Outer):
         products *= left.gather(3, other[:, :, None].expand_as(products))
     else:
@@ -375,8 +377,21 @@ def inner(a: Term, b: Term, pairs: int) -> Tensor:
     return products.view(pairs, -1, *sizes).sum((1, 3, 5))
 
 
+def gram(a: Tensor, b: Tensor) -> Tensor:
+    """The inner product of each position of one factor with each of another's."""
+    length = a.size(3)
+    if length <= _LONGEST_SUM or a.dtype == torch.float64:
+        return a @ b.mT
+    count = -(-length // _LONGEST_SUM)
+    lefts, rights = a.flatten(0, 1).chunk(count, 2), b.flatten(0, 1).mT.chunk(count, 1)
+    total = lefts[0] @ rights[0]
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        total += left @ right
+    return total.view(*a.shape[:3], -1)
+
+
 def _sizes_from_grams(left: Tensor, right: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    a, b = (gram.diagonal(dim1=2, dim2=3).sqrt().add_(floor) for gram in (left, right))
+    a, b = (side.diagonal(dim1=2, dim2=3).sqrt().add_(floor) for side in (left, right))
     return left.mul_(right).sum((1, 2, 3)), vector_norm(a.mul_(b).sum(2), dim=1)
 
 

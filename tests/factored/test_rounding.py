@@ -57,6 +57,27 @@ def test_positions_that_cancel(dtype, spelling):
     check_clipping(g, norms)
 
 
+@pytest.mark.parametrize(
+    ("positions", "rows", "columns"), [(2, 16, 50_000), (8, 64, 3072), (128, 320, 320)]
+)
+def test_like_numbers_whose_rounding_errors_add_up(positions, rows, columns):
+    gaps = torch.tensor([0.5, 0.2, 0.14, 0.07, 0.02, 0.008, 0.004]).view(-1, 1, 1)
+    c, x = (torch.full((len(gaps), positions // 2, n), 0.7) for n in (rows, columns))
+    c, x = torch.cat([c, -c], 1), torch.cat([x, x * (1 + gaps)], 1)
+    g = gradients(c, x)
+    norms = NORMS["norm"](g)
+    exact = (c.double().mT @ x.double()).flatten(1).norm(dim=1)
+    assert_close(norms.double(), exact, rtol=BOUND, atol=0)
+    check_clipping(g, norms)
+
+
+def test_autocast_does_not_reach_the_gram_matrices():
+    c, x = cancelling(torch.float32)
+    wanted, g = NORMS["norm"](gradients(c, x)), gradients(c, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(NORMS["norm"](g), wanted)
+
+
 @pytest.mark.parametrize("size", [1e-22, 1e20])
 def test_squares_beyond_the_range_of_float32(size):
     c, x = cancelling(torch.float32, size)
