@@ -197,8 +197,8 @@ def chosen(condition: Tensor, a: Stack, b: Stack) -> Stack:
     """Each sample from ``a`` where the condition holds, and otherwise from ``b``."""
     (base, first), (other, second) = unscaled(a), unscaled(b)
     if base is other and not (first is None and second is None):
-        scales = (1.0 if scale is None else scale for scale in (first, second))
-        return base.scaled(torch.where(condition, *scales))
+        if_true, if_false = (1.0 if scale is None else scale for scale in (first, second))
+        return base.scaled(torch.where(condition, if_true, if_false))
     sides = [(s, torch.where(mask)[0]) for s, mask in ((a, condition), (b, ~condition))]
     sides = [(stack, rows) for stack, rows in sides if len(rows)]
     return joined([stack.take(rows) for stack, rows in sides], [rows for _, rows in sides])

@@ -48,7 +48,7 @@ class Form(NamedTuple):
 
     def matrix_by(self, order: Sequence[int]) -> Matrix:
         """The matrix that counts through the axes in this order."""
-        strides = {}
+        strides: dict[int, Mode] = {}
         for over_samples in (True, False):
             own = [i for i, axis in enumerate(self.axes) if axis.over_samples == over_samples]
             strides |= dict(

@@ -20,6 +20,7 @@ family = Family("factored")
 
 _REPLACES = "writes out every sample's gradient, which batchrules.factored() asks it not to"
 _NO_PADDING, _MAX = -1, 2
+_MANY_POSITIONS = 128
 
 
 def _is_active(*args: Any) -> bool:
@@ -32,7 +33,7 @@ def product(a: Batched, b: Batched) -> Any:
     if not (a.ndim == b.ndim > 1 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]):
         return NotImplemented
     shape = (*a.shape[:-1], b.shape[-1])
-    held = a.shape.numel() + b.shape.numel()
+    held = _weighed(a.shape.numel() + b.shape.numel(), positions=a.shape[-1])
     if not (weights.awaits_gradient(shape) and making.pays(held, shape, a, b)):
         return NotImplemented
     return making.from_outer(a.expand(ndim=3).mT, b.expand(ndim=3), shape)
@@ -116,7 +117,7 @@ def _kernel_grad(
     # The Gram matrices count here, since they may be larger than these factors.
     by_pixels = positions * shape[0] + pixels * wide.shape[1] + groups * (positions**2 + pixels**2)
     holds_pixels = positions > 1 and by_pixels < by_patches
-    held = by_pixels if holds_pixels else by_patches
+    held = _weighed(by_pixels if holds_pixels else by_patches, positions)
     if not (0 not in (*live, *wide.shape) and making.pays(held, shape, narrow, wide)):
         return None
     taps = windows.pixel_numbers(wide.shape[0], axes, wide.device)
@@ -176,6 +177,11 @@ def _by_group(images: Batched, groups: int) -> Tensor:
     count, channels = images.shape[:2]
     split = images.expand().reshape(images.batch_size, count, groups, channels // groups, -1)
     return split.permute(0, 2, 1, 4, 3).flatten(2, 3)
+
+
+def _weighed(held: int, positions: int) -> int:
+    """Large Gram matrices take longer than writing the gradient, so must save half its memory."""
+    return 2 * held if positions > _MANY_POSITIONS else held
 
 
 def _is_weight(tensor: Tensor, ndim: int) -> bool:

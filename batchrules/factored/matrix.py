@@ -88,9 +88,9 @@ class Matrix(NamedTuple):
                 continue
             place = Place(found[0].sides, found[0].offset + offset)
             for side, cuts in enumerate(found[1]):
-                if any(cut.count < cut.size for cut in cuts):
+                if any(cut.kept < cut.size for cut in cuts):
                     numbers = torch.arange(stack.shape[side], device=self.device)
-                    kept = tuple(slice(cut.first, cut.first + cut.count) for cut in cuts)
+                    kept = tuple(slice(cut.first, cut.first + cut.kept) for cut in cuts)
                     stack = stack.pick(side, numbers.view([c.size for c in cuts])[kept].flatten())
             if place.is_transposed:  # Results then come out in the order of their memory.
                 with contextlib.suppress(Unfit):

@@ -62,7 +62,7 @@ class Place(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Along a dim with ``stride``, the ``size`` entries from ``start``, which get ``new_stride``."""
+    """Of a dim with ``stride``, the ``size`` entries from ``start``. They get ``new_stride``."""
 
     stride: int
     start: int
@@ -71,11 +71,11 @@ class Window(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Of a mode of ``size`` entries, the ``count`` from ``first`` are kept."""
+    """Of a mode of ``size`` entries, the ``kept`` from ``first`` are kept."""
 
     size: int
     first: int
-    count: int
+    kept: int
 
 
 def windows(modes: Modes, offset: int) -> list[Window]:
@@ -116,7 +116,7 @@ def moved(place: Place, dims: Sequence[Window]) -> tuple[Place, list[list[Cut]]]
         offset += kept[0] * dim.new_stride
         for mode, (_, step), cut in zip(own, steps, kept[1], strict=True):
             cuts[mode], strides[mode] = cut, step * dim.new_stride
-    new = (coalesced((cuts[mode].count, strides[mode]) for mode in side) for side in sides)
+    new = (coalesced((cuts[mode].kept, strides[mode]) for mode in side) for side in sides)
     return Place(tuple(new), offset), [[cuts[mode] for mode in side] for side in sides]
 
 

@@ -99,7 +99,9 @@ def index_add_(total: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
     require(not memory.is_hollow(total) and total.dtype == source.dtype and dim == 0)
     require(total.dim() > 1 and index.dim() == 1 and source.numel())
     require(source.shape == (len(index), *total.shape[1:]) and total.device == source.device)
-    require(index.dtype in (torch.int32, torch.int64) and 0 <= index.min() <= index.max() < len(total))
+    require(
+        index.dtype in (torch.int32, torch.int64) and 0 <= index.min() <= index.max() < len(total)
+    )
     for row in index.unique().tolist():
         total[row].add_(source[index == row].sum(0), alpha=alpha)
     return total

@@ -87,7 +87,7 @@ class Factored(Tensor):
     numpy = _once_dense("numpy")
     untyped_storage = _once_dense("untyped_storage")
 
-    def apply_(self, function: Callable[..., Any]) -> Tensor:  # type: ignore[override]
+    def apply_(self, function: Callable[..., Any]) -> Tensor:
         _once_dense("apply_")(self, function)
         return self
 
@@ -126,7 +126,9 @@ def _viewed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with subclasses.as_if_plain():
         result = op(*args, **kwargs)
         if memory.is_hollow(args[0]) or op is aten.detach.default:
-            return map_instances(Tensor, functools.partial(subclasses.as_instance, Factored), result)
+            return map_instances(
+                Tensor, functools.partial(subclasses.as_instance, Factored), result
+            )
         return result
 
 

@@ -83,7 +83,7 @@ def memory_order(x: View | Tensor) -> list[int]:
 
 
 def wrap_dim(dim: int, ndim: int) -> int:
-    """Like every bad argument, a dim out of range is left to the dense op, which knows its error."""
+    """Like every bad argument, a dim out of range is left to the dense op to refuse."""
     if not -ndim <= dim < ndim:
         raise Unfit
     return dim % ndim

@@ -1,4 +1,4 @@
-"""Random programs do to factored gradients what they do to dense ones, views and writes included."""
+"""Random programs do to factored gradients what they do to dense ones, views and writes too."""
 
 import contextlib
 import os

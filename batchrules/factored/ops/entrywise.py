@@ -15,6 +15,7 @@ from batchrules.factored.form import Form
 from batchrules.factored.matrix import Matrix, zipped
 from batchrules.factored.ops import table
 from batchrules.factored.ops.table import require, serves
+from batchrules.factored.terms import Unfit
 from batchrules.factored.view import Operand, View, memory_order
 
 
@@ -156,7 +157,8 @@ def where(condition: Tensor, a: Operand, b: Operand) -> View:
     x, dtype = table.first_view((condition, a, b)), table.promoted(a, b)
     form = table.form_in(x, dtype, table.broadcast(condition, a, b))
     mask = form.per_sample(condition.to(x.device))
-    require(mask is not None)
+    if mask is None:
+        raise Unfit
     sides = (form.matrix if v is x else table.matrix_of(v, form, dtype) for v in (a, b))
     matrix = zipped(functools.partial(algebra.chosen, mask), *sides)
     return table.laid_out(form.holding(matrix), dtype, condition, a, b)

@@ -38,7 +38,7 @@ class _Reduction(NamedTuple):
         return cls(form, gone, tuple(size for size, stays in sizes if stays), dtype)
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return math.prod(self.form.shape[dim] for dim in self.dims)
 
     def on(self, matrix: Matrix) -> _Reduction:
@@ -72,7 +72,7 @@ def mean(
     x: View, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> View | Tensor:
     job = _Reduction.of(x, dims, keepdim, dtype)
-    return _sum(job, 1 / job.count)
+    return _sum(job, 1 / job.length)
 
 
 def _two_norm(finish: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -116,16 +116,16 @@ def _moments(
 ) -> tuple[_Reduction, Tensor, Tensor]:
     """The variance and the mean of each entry, over the samples."""
     job = _Reduction.of(x, dims, keepdim, None)
-    form, freedom = job.form, job.count - (1 if correction is None else correction)
+    form, freedom = job.form, job.length - (1 if correction is None else correction)
     require(job.takes_all(form.sample_axes) and job.takes_none(form.entry_axes) and freedom > 0)
     matrix = form.matrix
     if x.dtype != torch.float64:
         # The squares may have a closed form, and float64 has the digits that the mean cancels.
         wide = job.on(matrix.map(lambda stack: stack.widened()))._replace(dtype=torch.float64)
-        average = _dense_sum(wide, 1 / job.count)
-        squares = _squares(wide).addcmul_(average, average, value=-job.count).clamp_(min=0)
+        average = _dense_sum(wide, 1 / job.length)
+        squares = _squares(wide).addcmul_(average, average, value=-job.length).clamp_(min=0)
     else:
-        average = _dense_sum(job, 1 / job.count)
+        average = _dense_sum(job, 1 / job.length)
         opposite = matrix.cut_alike(average.neg().view(1, -1).expand(matrix.height, -1))
         squares = _squares(job.on(zipped(algebra.add, matrix, opposite)))
     return job, squares.div_(freedom), average
@@ -136,7 +136,7 @@ def _sum(job: _Reduction, factor: float) -> View | Tensor:
     if job.takes_all(form.sample_axes) or not job.takes_none(form.entry_axes):
         return job.result(_dense_sum(job, factor))
     # Some of the samples are left, and each is a gradient at more positions.
-    count = form.matrix.height // job.count
+    count = form.matrix.height // job.length
     matrix = form.matrix_with_last(job.dims).map(lambda stack: algebra.fold(stack, count), count)
     if factor != 1:
         matrix = entrywise.scaled(matrix, matrix.zeros(count) + factor)
