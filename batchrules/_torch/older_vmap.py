@@ -23,6 +23,7 @@ _F: Any = torch._C._functorch
 _KEY_NAME = "Batched"
 _MODE_KEY_NAME = "VmapMode"
 _KEY = _C._parse_dispatch_key(_KEY_NAME)
+_AUTOGRAD_KEY = _C.DispatchKey.AutogradFunctionality
 
 is_batched: Callable[[Tensor], bool] = _F.is_legacy_batchedtensor
 
@@ -151,7 +152,8 @@ def indexing_backward_out_of_place() -> Interception:
     def put(
         target: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *_: bool
     ) -> Any:
-        if not layers.in_forward_mode() or layers.transforms():
+        is_in_kernel = _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD_KEY)
+        if is_in_kernel or not layers.in_forward_mode() or layers.transforms():
             return NotImplemented
         own, added = (forward_ad.unpack_dual(x).tangent for x in (target, values))
         if own is not None or added is None or not is_batched(added):

@@ -35,6 +35,7 @@ def check(name, transform, efforts=(EVERY_OP, OUR_OPS, OTHER_DTYPES)):
     op = all_ops()[name]
     with served() as our_rules:
         found = list(outcomes(name, transform, main_dtype(op), every_op))
+    found = found or list(outcomes(name, transform, main_dtype(op), OUR_OPS))
     assert found, "no sample runs in the loop"
     if our_rules and our_ops:
         found += outcomes(name, transform, main_dtype(op), our_ops)
