@@ -72,9 +72,10 @@ def main():
         stock, stock_time = measure(run, reference)
         with batchrules.installed():
             ours, our_time = measure(run, reference)
+        gain = f"{stock_time / our_time:10.1f}x" if stock == "equal" else ""
         print(
             f"{program.__name__:22}{stock} {stock_time * 1e3:7.1f} ms"
-            f"  {ours} {our_time * 1e3:7.1f} ms{stock_time / our_time:10.1f}x"
+            f"  {ours} {our_time * 1e3:7.1f} ms{gain}"
         )
         if ours != "equal":
             raise SystemExit("batchrules differs from the reference")
