@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import batchrules
+from batchrules import authoring, testing
 from batchrules.core import registry
 
 pytestmark = pytest.mark.stock
@@ -40,6 +42,14 @@ def test_code_blocks_run(page, without_leftover_rules, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    names = {*batchrules.__all__, *testing.__all__, *authoring.__all__, *authoring.ask.__all__}
+    members = (name for kind in (authoring.Batched, authoring.Family) for name in dir(kind))
+    names |= {name for name in members if not name.startswith("_")}
+    spans = re.findall(r"`([\w.]+)[`(]", (ROOT / "docs" / "api.md").read_text())
+    assert names - {part for span in spans for part in span.split(".")} == set()
 
 
 def test_demo(capsys):

@@ -95,10 +95,13 @@ def counts_table(surveys: dict[str, Survey]) -> str:
 
 
 def page(surveys: dict[str, Survey], effort: Effort) -> str:
-    served = collections.defaultdict(set)
+    served, replaced = collections.defaultdict(set), collections.defaultdict(set)
     registry.load_families()
     for entry in registry.entries():
         served[entry.family].add(entry.op.overloadpacket.__name__)
+        if entry.replaces:
+            replaced[entry.family, entry.replaces].add(entry.op.overloadpacket.__name__)
+    reasons = [[f"`{f}`", why, _listed(ops)] for (f, why), ops in sorted(replaced.items())]
     families = [[f"`{family}`", _listed(served[family])] for family in sorted(served)]
 
     limits = collections.defaultdict(list)
@@ -148,6 +151,12 @@ These are left out of the counts. Whatever stock PyTorch does for them, it does 
 `install(exclude=[...])` takes these family and op names. PyTorch's own rules serve all other ops.
 
 {_table(["family", "ops"], families)}
+
+## Rules that replace PyTorch's own
+
+Any other rule yields to PyTorch's, on a release that has one.
+
+{_table(["family", "PyTorch's rule", "ops"], reasons)}
 """
 
 

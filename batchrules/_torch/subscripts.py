@@ -23,7 +23,7 @@ def is_subscript(caller: FrameType | None) -> bool:
     return is_told_apart and bool(caller and caller.f_code.co_code[caller.f_lasti] == _SUBSCRIPT)
 
 
-def __index__(self: Any) -> int:  # noqa: N807
+def __index__(self: Any) -> int:
     return torch._C.TensorBase.__index__(self)
 
 

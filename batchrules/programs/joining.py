@@ -38,7 +38,7 @@ def of_groups(parts: list[Part], out_dims: Any, first_row: int = 0) -> Any:
         if not (is_large and all(_is_bare(x, first) for x in column)):
             return torch.cat(column, axis).index_select(axis, inverse.to(first.device))
         # Per-sample gradients are large, and this copies them once, in their own layout.
-        layout = sorted(range(first.dim()), key=lambda at: (at != axis, -first.stride(at)))
+        layout = sorted(range(first.dim()), key=lambda at: (at != axis, -first.stride()[at]))
         shape = *first.shape[:axis], len(order), *first.shape[axis + 1 :]
         joined = torch.empty_permuted(shape, layout, dtype=first.dtype, device=first.device)
         for rows, part in zip(groups, column, strict=True):

@@ -95,7 +95,8 @@ def _in_chunks(
     if chunk_size is None or chunk_size >= inputs.size:
         generators = draws.Generators(is_used=setting != "error")
         return Call(func, inputs, out_dims, setting, hints, generators).result()
-    parts, shared = [], draws.Generators(is_used=setting == "same")
+    parts: list[joining.Part] = []
+    shared = draws.Generators(is_used=setting == "same")
     for start in range(0, inputs.size, chunk_size):
         rows = range(start, min(start + chunk_size, inputs.size))
         pairs = zip(inputs.leaves, inputs.dims, strict=True)

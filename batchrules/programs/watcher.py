@@ -33,7 +33,7 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if kwargs or handler is not _call or run.hints.is_careful:
             return handler(run, func, args, kwargs or {})
-        # Most calls come here. It is ``writes.call`` unfolded, which halves our share of their time.
+        # Most calls come here. It is ``writes.call`` unfolded, to save Python calls.
         try:
             result = func(*args)
         except Exception as error:
