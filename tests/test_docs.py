@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import batchrules
+from batchrules import authoring, testing
 from batchrules.core import registry
 
 pytestmark = pytest.mark.stock
@@ -42,6 +44,14 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_reference_has_every_public_name():
+    names = {*batchrules.__all__, *testing.__all__, *authoring.__all__, *authoring.ask.__all__}
+    members = (name for kind in (authoring.Batched, authoring.Family) for name in dir(kind))
+    names |= {name for name in members if not name.startswith("_")}
+    spans = re.findall(r"`([\w.]+)[`(]", (ROOT / "docs" / "api.md").read_text())
+    assert names - {part for span in spans for part in span.split(".")} == set()
+
+
 def test_demo(capsys):
     try:
         runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
@@ -49,3 +59,4 @@ def test_demo(capsys):
         torch.set_default_dtype(torch.float32)
     rows = capsys.readouterr().out.splitlines()[-3:]
     assert [row.split()[4] for row in rows] == ["equal"] * 3
+    assert all(row.endswith("x") == (row.split()[1] == "equal") for row in rows)
