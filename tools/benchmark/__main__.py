@@ -6,6 +6,7 @@ import time
 import torch
 
 from tools.benchmark import (
+    callers,
     convolution,
     derivatives,
     jobs,
@@ -22,6 +23,7 @@ TABLES = {
     "workloads": jobs.speed,
     "unsplit": programs.unsplit,
     "splits": programs.splits,
+    "callers": callers.callers,
     "peers": peers.peers,
     "scaling": jobs.scaling,
     "rules": rules.rules,
