@@ -2,6 +2,8 @@
 // says which of the window's two pixels it is along that axis.
 #pragma once
 
+#include <utility>
+
 #include "simd.h"
 
 namespace batchrules {
@@ -14,22 +16,37 @@ struct Interpolated {
   Vec<T> value, derivative[D];
 };
 
-// Blends `pixel(corner)` by `weight(axis, side)`, axis by axis.
-template <class T, int D, int Axis = D - 1, int Corner = 0, class Pixel, class Weight>
-Interpolated<T, D> blend_box(Pixel pixel, Weight weight) {
-  if constexpr (Axis < 0) {
-    return {pixel(std::integral_constant<int, Corner>{}), {}};
+// Blends `values` by `weight(axis, side)`, axis by axis. Along the axis `Slope` it takes the
+// difference instead, and takes it first: blended pixels are rounded, which in an image with a
+// large offset would leave few digits of their difference.
+template <class T, int Axis, int Slope = -1, int Corner = 0, class Weight>
+Vec<T> blend_corners(const Vec<T>* values, Weight weight) {
+  if constexpr (Axis < 0 && Slope < 0) {
+    return values[Corner];
+  } else if constexpr (Axis < 0) {
+    return values[Corner + (1 << Slope)] - values[Corner];
+  } else if constexpr (Axis == Slope) {
+    return blend_corners<T, Axis - 1, Slope, Corner>(values, weight);
   } else {
-    const auto low = blend_box<T, D, Axis - 1, Corner>(pixel, weight);
-    const auto high = blend_box<T, D, Axis - 1, Corner + (1 << Axis)>(pixel, weight);
-    auto blend = [&](auto a, auto b) { return muladd(a, weight(Axis, 0), b * weight(Axis, 1)); };
-    Interpolated<T, D> result{blend(low.value, high.value), {}};
-    for (int inner = 0; inner < Axis; ++inner) {
-      result.derivative[inner] = blend(low.derivative[inner], high.derivative[inner]);
-    }
-    result.derivative[Axis] = high.value - low.value;
-    return result;
+    const auto low = blend_corners<T, Axis - 1, Slope, Corner>(values, weight);
+    const auto high = blend_corners<T, Axis - 1, Slope, Corner + (1 << Axis)>(values, weight);
+    return muladd(low, weight(Axis, 0), high * weight(Axis, 1));
   }
+}
+
+template <class T, int D, class Pixel, class Weight, int... Corner, int... Axis>
+Interpolated<T, D> blend_box(Pixel pixel, Weight weight, std::integer_sequence<int, Corner...>,
+                             std::integer_sequence<int, Axis...>) {
+  const Vec<T> values[] = {pixel(std::integral_constant<int, Corner>{})...};
+  return {blend_corners<T, D - 1>(values, weight),
+          {blend_corners<T, D - 1, Axis>(values, weight)...}};
+}
+
+// Interpolates between `pixel(corner)` by `weight(axis, side)`.
+template <class T, int D, class Pixel, class Weight>
+Interpolated<T, D> blend_box(Pixel pixel, Weight weight) {
+  return blend_box<T, D>(pixel, weight, std::make_integer_sequence<int, 1 << D>{},
+                         std::make_integer_sequence<int, D>{});
 }
 
 // The boxes of one vector of points, for an image whose channels lie side by side in memory. There

@@ -1,0 +1,1 @@
+"""Random programs under random stacks of transforms, judged against loops of plain autograd."""

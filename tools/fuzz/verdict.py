@@ -1,0 +1,191 @@
+"""Running one program every way, and saying whether the rules did it harm."""
+
+import contextlib
+import enum
+import functools
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+import batchrules
+from batchrules.core import kernels
+from tools.fuzz.formulas import FORMULAS, FUSED
+from tools.fuzz.transforms import Vmap
+from tools.harm import joinable_dims, stock
+from tools.served import served
+
+# How many times eager's own error a result may have, and how many roundings of its largest entry.
+_TIMES_EAGER, _ROUNDINGS = 8, 8
+_JITTERED_RUNS = 6
+_REFUSALS = (RuntimeError, ValueError, IndexError)
+_RULES = Path(batchrules.__file__).parent / "rules"
+
+
+class Verdict(enum.Enum):
+    RIGHT = "right"
+    ILL_CONDITIONED = "right, as far as eager agrees with itself when its inputs are rounded anew"
+    REFUSED = "refused, as in the loop"
+    NO_REFERENCE = "not judged: plain autograd lacks the derivative"
+    STOCK_RAISES = "raises in PyTorch's own code, with or without the rules"
+
+
+class Fault(AssertionError):
+    pass
+
+
+def judge(program):
+    """The program's verdict, with the rules installed. Raises ``Fault`` if they fail it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _Trial(program).verdict()
+
+
+class _Trial:
+    def __init__(self, program):
+        self.program, self.args = program, program.arguments()
+
+    def verdict(self):
+        program, eager_layouts = self.program, []
+        forward = program.body(watch=functools.partial(_note_layout, eager_layouts))
+        try:
+            program.looped(forward, with_derivatives=False)(*self.args)
+        except _REFUSALS as error:
+            return self._check_refusal(error)
+        exact = self._looped(FORMULAS, [x.double() for x in self.args[:2]])
+        if exact is None:
+            return Verdict.NO_REFERENCE
+        try:
+            results, layouts, is_ours = self._run()
+        except Exception as error:
+            return self._blame(error)
+        self._check_layouts(layouts, is_ours, eager_layouts)
+        self._check_slices_stay_apart(results)
+        return self._check_values(results, exact)
+
+    def _run(self, args=None):
+        """The results; and for each step, its result's layout and whether a rule served it."""
+        layouts, is_ours = [], []
+
+        def watch(y):
+            is_ours.append(bool(seen))
+            seen.clear()
+            return _note_layout(layouts, y)
+
+        with served() as seen:
+            results = self.program.transformed(self.program.body(watch=watch))(*args or self.args)
+        return results, layouts, is_ours
+
+    def _looped(self, ops, floats=None, watch=lambda x: x):
+        """None if plain autograd cannot take the derivatives."""
+        program = self.program
+        for by_duals in (True,) if program.uses("no_grad") else (True, False):
+            with contextlib.suppress(*_REFUSALS):
+                looped = program.looped(program.body(ops, watch), by_duals)
+                return looped(*floats or self.args[:2], self.args[2])
+        return None
+
+    def _check_refusal(self, refusal):
+        is_empty = any(isinstance(t, Vmap) and not t.size for t in self.program.stack)
+        # A missing kernel for a dtype is a limit of eager's, which a formula need not share.
+        if is_empty or "implemented for" in str(refusal) or "only supports" in str(refusal):
+            return Verdict.REFUSED
+        with contextlib.suppress(*_REFUSALS):
+            self._run()
+            with stock(), contextlib.suppress(*_REFUSALS):
+                self._run()
+                return Verdict.REFUSED
+            raise Fault(f"not refused, although the loop and stock raise: {refusal}")
+        return Verdict.REFUSED
+
+    def _blame(self, error):
+        frames = traceback.extract_tb(error.__traceback__)
+        if any(_RULES in Path(frame.filename).parents for frame in frames) or (
+            frames[-1].filename == kernels.__file__ and frames[-1].line.startswith("raise")
+        ):
+            if self._looped(FUSED) is None:
+                return Verdict.NO_REFERENCE
+            raise Fault(f"a rule raised {error!r}") from error
+        with stock():
+            try:
+                self._run()
+            except Exception:
+                return Verdict.STOCK_RAISES
+        raise Fault(f"stock runs this, and the rules make it raise {error!r}") from error
+
+    def _check_layouts(self, layouts, is_ours, eager_layouts):
+        """After a step that a rule served, each ``view`` must work that eager and stock allow."""
+        for index, (ours, eager) in enumerate(zip(layouts, eager_layouts, strict=False)):
+            if eager == ours:
+                continue
+            if is_ours[index] and not eager <= ours:
+                in_stock = []
+                with stock(), contextlib.suppress(Exception):
+                    watch = functools.partial(_note_layout, in_stock)
+                    self.program.transformed(self.program.body(watch=watch))(*self.args)
+                if len(in_stock) > index and (lost := eager & in_stock[index] - ours):
+                    raise Fault(f"a view cannot join dims {sorted(lost)} after step {index}")
+            return  # Later steps no longer start from the same layout.
+
+    def _check_slices_stay_apart(self, results):
+        vmap = self.program.stack[-1]
+        if not (isinstance(vmap, Vmap) and vmap.size > 1):
+            return
+        poison = (0, torch.inf, torch.nan, 1e-6)[self.program.seed % 4]
+        args = self.program.arguments()
+        for x, dim in zip(args, vmap.dims([x.dim() for x in args]), strict=True):
+            if dim is not None:
+                x.select(dim, 0)[..., ::2] = poison if x.is_floating_point() else 0
+        with contextlib.suppress(*_REFUSALS):  # The op may refuse such values.
+            for before, after in zip(results, self._run(args)[0], strict=True):
+                if not torch.isclose(before[1:], after[1:], 0, 0, equal_nan=True).all():
+                    raise Fault(f"{poison} in one slice changed the result of another")
+
+    def _check_values(self, results, exact):
+        program = self.program
+        eager = self._looped(FUSED)
+        kinds = [[(y.shape, y.dtype) for y in ys] for ys in (results, eager or results)]
+        if kinds[0] != kinds[1]:
+            raise Fault(f"the results are {kinds[0]}, but {kinds[1]} in the loop")
+        # Beyond the first, eager's own derivatives may be wrong, and would excuse too much.
+        ops = FUSED if eager and program.order < 2 else FORMULAS
+        peers = [eager if ops is FUSED else self._looped(ops) or eager]
+        if peers == [None]:
+            return Verdict.NO_REFERENCE
+        if self._mismatch(results, exact, peers) is None:
+            return Verdict.RIGHT
+        generator = torch.Generator().manual_seed(0)
+
+        def jitter(x):
+            noise = torch.randn(x.shape, generator=generator, dtype=torch.float64)
+            return (x * (1 + 2 * torch.finfo(program.rounding).eps * noise)).to(x.dtype)
+
+        for _ in range(_JITTERED_RUNS):
+            peers.append(self._looped(ops, [*map(jitter, self.args[:2])], jitter) or peers[0])
+        if problem := self._mismatch(results, exact, peers):
+            raise Fault(problem)
+        return Verdict.ILL_CONDITIONED
+
+    def _mismatch(self, results, exact, peers):
+        eps = torch.finfo(self.program.rounding).eps
+        for index, (ours, truth, *others) in enumerate(zip(results, exact, *peers, strict=True)):
+            ours, truth, *others = (y.detach().double() for y in (ours, truth, *others))
+            is_sure = functools.reduce(torch.logical_and, (y.isfinite() for y in (truth, *others)))
+            if self.program.order and not is_sure.all():
+                is_sure &= ours.isfinite()  # How far a NaN spreads depends on the formula.
+            if not is_sure.any():
+                continue
+            errors = [float((y - truth)[is_sure].abs().max()) for y in (ours, *others)]
+            scale = max(float(truth[is_sure].abs().max()), 1)
+            if not errors[0] <= _TIMES_EAGER * max(errors[1:]) + _ROUNDINGS * eps * scale:
+                return (
+                    f"result {index} is off by {errors[0]:.3g}, and eager's by "
+                    f"{max(errors[1:]):.3g}, at a scale of {scale:.3g}"
+                )
+        return None
+
+
+def _note_layout(layouts, y):
+    layouts.append(joinable_dims(y))
+    return y

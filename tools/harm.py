@@ -1,0 +1,37 @@
+"""What the checks for harm share: stock PyTorch to compare with, and what a layout allows."""
+
+import contextlib
+import itertools
+import warnings
+
+import torch
+
+import batchrules
+
+
+@contextlib.contextmanager
+def stock():
+    """PyTorch without the rules, and with its loop fallback."""
+    functorch = torch._C._functorch
+    was_enabled = functorch._is_vmap_fallback_enabled()
+    functorch._set_vmap_fallback_enabled(True)
+    functorch._set_vmap_fallback_warning_enabled(False)
+    batchrules.uninstall()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        batchrules.install()
+        functorch._set_vmap_fallback_warning_enabled(True)
+        functorch._set_vmap_fallback_enabled(was_enabled)
+
+
+def joinable_dims(x):
+    """The pairs of an outer and an inner dim that a ``view`` can make one."""
+    dims = [dim for dim, size in enumerate(x.shape) if size > 1]
+    return {
+        (outer, inner)
+        for outer, inner in itertools.permutations(dims, 2)
+        if x.stride(outer) == x.size(inner) * x.stride(inner) != 0
+    }
