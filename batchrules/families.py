@@ -38,6 +38,7 @@ FAMILIES = (
     "pointwise",
     "pooling",
     "pseudoinverse",
+    "random_like",
     "rearrange",
     "recurrent",
     "reductions",

@@ -10,21 +10,29 @@ import batchrules
 
 
 @contextlib.contextmanager
-def stock():
-    """PyTorch without the rules, and with its loop fallback."""
+def with_fallback():
+    """vmap may loop, in silence."""
     functorch = torch._C._functorch
     was_enabled = functorch._is_vmap_fallback_enabled()
     functorch._set_vmap_fallback_enabled(True)
     functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_warning_enabled(True)
+        functorch._set_vmap_fallback_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def stock():
+    """PyTorch without the rules, and with its loop fallback."""
     batchrules.uninstall()
     try:
-        with warnings.catch_warnings():
+        with with_fallback(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
         batchrules.install()
-        functorch._set_vmap_fallback_warning_enabled(True)
-        functorch._set_vmap_fallback_enabled(was_enabled)
 
 
 def joinable_dims(x):

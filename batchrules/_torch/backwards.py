@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.utils import enable_single_level_autograd_function
+
+from batchrules._torch import layers
 
 _F: Any = torch._C._functorch
 
@@ -45,6 +46,8 @@ def with_backward(forward: Forward, backward: Backward, *inputs: Tensor) -> Tens
 
     Outer transforms and plain autograd differentiate ``forward`` itself.
     """
+    if not torch.is_grad_enabled():
+        return forward(*inputs)[0]
     with enable_single_level_autograd_function():
         return _WithBackward.apply(forward, backward, *inputs)  # type: ignore[attr-defined]
 
@@ -52,15 +55,10 @@ def with_backward(forward: Forward, backward: Backward, *inputs: Tensor) -> Tens
 class _WithBackward(torch.autograd.function._SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Backward, *inputs: Tensor) -> Tensor:
-        layer = retrieve_current_functorch_interpreter()
-        level = layer.level()
+        level = layers.current_level()
         unwrapped = [_F._unwrap_for_grad(tensor, level) for tensor in inputs]
-        with (
-            torch.enable_grad(),
-            torch.autograd.forward_ad._set_fwd_grad_enabled(True),
-            layer.lower(),
-        ):
-            outputs = forward(*unwrapped)
+        with torch.enable_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+            outputs = layers.one_level_down(forward, *unwrapped)
         wrapped = {id(output): _F._wrap_for_grad(output, level) for output in outputs}
         result, *residuals = (wrapped[id(output)] for output in outputs)
         ctx.pull_back = backward

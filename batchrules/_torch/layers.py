@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _SUSPENDED_BY_VMAP = (
     "Functionalize",
     "Negative",
     "PythonTLSSnapshot",
+    "Tracer",
     "ZeroTensor",
 )
 _AUTOGRAD = ("AutogradFunctionality", "AutogradNestedTensor", "AutogradOther")
@@ -77,7 +79,26 @@ def batch_levels(tensor: Tensor) -> set[int]:
 
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether the innermost transform is a ``grad`` that wants this tensor's gradient."""
-    return tensor.requires_grad and _F.maybe_get_level(tensor) == current_level()
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return is_tracked and _F.maybe_get_level(tensor) == current_level()
+
+
+def has_derivative(*tensors: Tensor | None) -> bool:
+    """Whether any active ``grad`` or ``jvp`` differentiates a call on these."""
+    given = (tensor for tensor in tensors if tensor is not None)
+    wrappers = [t for x in given for t in peel(x) if _F.is_gradtrackingtensor(t)]
+    if torch.is_grad_enabled() and any(t.requires_grad for t in wrappers):
+        return True
+    stack = _F.get_interpreter_stack() or ()
+    forward = {layer.level() for layer in stack if layer.key() == _F.TransformType.Jvp}
+    return any(_has_tangent(t) for t in wrappers if _F.maybe_get_level(t) in forward)
+
+
+def _has_tangent(wrapper: Tensor) -> bool:
+    """A tangent shows only while its own ``jvp`` is the innermost transform."""
+    if _F.maybe_get_level(wrapper) < current_level():
+        return without_innermost(_has_tangent, (wrapper,), {})
+    return torch.autograd.forward_ad.unpack_dual(wrapper).tangent is not None
 
 
 def is_from_innermost_grad(tensor: Tensor) -> bool:
@@ -123,26 +144,33 @@ def owns_dense_memory(plain: Tensor) -> bool:
     return is_ordinary and plain.layout == torch.strided and not plain.is_nested
 
 
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+
+
 def has_values(tensor: Tensor) -> bool:
-    """False for the fake and meta tensors that tracing runs on, and while ``make_fx`` records."""
-    if _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None:
+    """False for the fake and meta tensors that tracing runs on, and while a tracer records."""
+    if _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None or is_jit_tracing():
         return False
     *_, plain = peel(tensor)
     return not (plain.is_meta or torch._subclasses.fake_tensor.is_fake(plain))
 
 
-@contextlib.contextmanager
-def vmap_level(batch_size: int) -> Iterator[int]:
-    level = _F._vmap_increment_nesting(batch_size, "error")
-    try:
-        yield level
-    finally:
+class vmap_level:  # noqa: N801
+    """A vmap without its wrapping. Not a generator, which Ctrl-C could leave to finish later."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+
+    def __enter__(self) -> int:
+        return _F._vmap_increment_nesting(self.batch_size, "error")
+
+    def __exit__(self, *exception: object) -> None:
         _F._vmap_decrement_nesting()
 
 
 @functools.cache
 def keyset(*names: str) -> Any:
-    keys = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
+    keys = (_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names)
     return functools.reduce(lambda a, b: a | b, keys)
 
 
@@ -194,11 +222,41 @@ def run_below(
     autocast state, and transforms and ``autograd.Function`` would fail.
     """
     with _C._ForceDispatchKeyGuard(keys.include, keys.exclude):
-        layer = _F.pop_dynamic_layer_stack()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _F.push_dynamic_layer_stack(layer)
+        return without_innermost(function, args, kwargs)
+
+
+def without_innermost(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Call ``function`` with the innermost transform off the stack.
+
+    PyTorch aborts if a layer is lost, and Ctrl-C can raise between any two bytecodes. So one C
+    call both pops the layer and keeps it.
+    """
+    depth = _F.get_dynamic_layer_stack_depth()
+    lifted: list[Any] = []
+    try:
+        lifted.extend(itertools.starmap(_F.pop_dynamic_layer_stack, [()]))
+        result = function(*args, **kwargs)
+        _F.push_dynamic_layer_stack(lifted[0])
+        return result
+    except BaseException:
+        if lifted:  # This also drops the layers that ``function`` had no time to take off.
+            _F.pop_dynamic_layer_stack_and_undo_to_depth(depth - 1)
+            _F.push_dynamic_layer_stack(lifted[0])
+        raise
+
+
+def one_level_down(function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function`` as if outside the innermost transform, a ``grad`` or a ``jvp``."""
+    layer = _F.peek_interpreter_stack()
+    records, pushes = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+    if layer.key() == _F.TransformType.Grad:
+        records &= _F.CGradInterpreterPtr(layer).prevGradMode()
+    else:
+        pushes &= _F.CJvpInterpreterPtr(layer).prevFwdGradMode()
+    with torch.set_grad_enabled(records), torch.autograd.forward_ad._set_fwd_grad_enabled(pushes):
+        return without_innermost(function, args, {})
 
 
 def resumed_autocast(keys: Keys) -> contextlib.AbstractContextManager[Any]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+
+from batchrules._torch import layers
 
 _F: Any = torch._C._functorch
 
@@ -24,14 +25,13 @@ def with_tangent(forward: Callable[..., Tensor], tangent: Tangent, *inputs: Tens
     That must be the only ``jvp``. Other transforms and plain autograd see both functions as
     ordinary code.
     """
-    layer = retrieve_current_functorch_interpreter()
-    level = layer.level()
+    level = layers.current_level()
     duals = [torch._unpack_dual(tensor, _DUAL_LEVEL) for tensor in inputs]
     primals = [_F._unwrap_for_grad(primal, level) for primal, _ in duals]
     tangents = [None if t is None else _F._unwrap_for_grad(t, level) for _, t in duals]
-    with layer.lower(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
-        result = forward(*primals)
-        pushed = tangent(*primals, *tangents)
+    with torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        result = layers.one_level_down(forward, *primals)
+        pushed = layers.one_level_down(tangent, *primals, *tangents)
     result = _F._wrap_for_grad(result, level)
     if pushed is None:
         return result

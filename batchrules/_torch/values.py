@@ -42,3 +42,51 @@ def require(condition: Tensor, message: str) -> None:
     slices = plain(condition)
     with outside_transforms():
         torch._assert_async(slices.all(), message)
+
+
+def is_functionalized(wrapper: Tensor) -> bool:
+    return torch._is_functional_tensor(wrapper)
+
+
+def memory_of(tensor: Tensor) -> object:
+    """One object for a tensor and all its views."""
+    holder = _holder(tensor)
+    is_dense = holder.layout == torch.strided and not holder.is_nested
+    return holder.untyped_storage() if is_dense else holder
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """A number that grows when the tensor or a view of it is written to, if one is kept."""
+    holder = _holder(tensor)
+    if is_functionalized(holder):
+        return torch._functionalize_mutation_counter(holder)  # type: ignore[attr-defined]
+    return None if holder.is_inference() else holder._version
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Write unseen by autograd, as a kernel updates running statistics.
+
+    The same vmaps must batch both tensors. A ``grad`` would refuse ``copy_`` into what it captured.
+    """
+    if not layers.has_values(target) or is_functionalized(_holder(target)):
+        target.copy_(source)
+        return
+    with outside_transforms():
+        _batch_first(target).data.copy_(_batch_first(source).detach())
+
+
+def _holder(tensor: Tensor) -> Tensor:
+    """Under functionalization, it is a wrapper that knows which tensors are views of another."""
+    for layer in layers.peel(tensor):
+        if is_functionalized(layer):
+            break
+    return layer
+
+
+def _batch_first(tensor: Tensor) -> Tensor:
+    """The plain tensor, with the dims of the vmaps in front, outermost first."""
+    *wrappers, plain = layers.peel(tensor)
+    batched = [t for t in reversed(wrappers) if torch._C._functorch.is_batchedtensor(t)]
+    for place, wrapper in enumerate(batched):
+        plain = plain.movedim(place + torch._C._functorch.maybe_get_bdim(wrapper), place)
+    return plain

@@ -6,10 +6,11 @@ from batchrules._torch.dispatcher import OpOverload, decompose
 from batchrules._torch.layers import peel, without_autocast
 from batchrules._torch.support import RELEASE as TORCH_RELEASE
 from batchrules._torch.tangents import with_tangent
-from batchrules._torch.values import outside_transforms, require
+from batchrules._torch.values import outside_transforms, overwrite, require
 from batchrules.authoring import ask
 from batchrules.authoring.arguments import map_tensors, named_arguments, operands_of
 from batchrules.authoring.family import Family
+from batchrules.authoring.layout import laid_out_like
 from batchrules.authoring.patterns import (
     broadcast_batch,
     merge_first_dim,
@@ -33,6 +34,7 @@ __all__ = [
     "decompose",
     "forward_mode_enabled",
     "gradients",
+    "laid_out_like",
     "map_batched",
     "map_tensors",
     "merge_first_dim",
@@ -42,6 +44,7 @@ __all__ = [
     "operands_of",
     "outside_transforms",
     "overloads",
+    "overwrite",
     "peel",
     "per_sample",
     "refuse",

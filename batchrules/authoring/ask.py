@@ -12,13 +12,16 @@ from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.layers import (
     allows_reverse_only_function,
     batch_levels,
+    has_derivative,
     has_values,
+    in_forward_mode,
     is_differentiated,
     records_grad,
     transforms,
     under_vmap,
 )
 from batchrules._torch.layers import is_autocast_on as under_autocast
+from batchrules._torch.values import memory_of, write_count
 from batchrules._torch.values import of_all_slices as all_values
 from batchrules.core.ops import overloads
 from batchrules.core.signature import signature
@@ -32,8 +35,12 @@ __all__ = [
     "beyond_one_reverse_pass",
     "derivative_order",
     "extremes",
+    "has_derivative",
     "has_values",
+    "in_forward_mode",
+    "is_constant",
     "is_differentiated",
+    "memory_of",
     "plain_autograd_records",
     "records_grad",
     "tangent_is_differentiated",
@@ -41,6 +48,7 @@ __all__ = [
     "under_autocast",
     "under_vmap",
     "vmaps",
+    "write_count",
     "writes",
 ]
 
@@ -62,12 +70,19 @@ def derivative_order() -> int:
     return len(_derivatives())
 
 
-def beyond_one_reverse_pass() -> bool:
+def beyond_one_reverse_pass(*tensors: Tensor | None) -> bool:
     """Whether the active transforms take a forward-mode derivative, or more than one reverse.
 
-    A fused kernel whose only derivative is its backward kernel does not serve those.
+    A fused kernel whose only derivative is its backward kernel does not serve those. Given a
+    call's ``tensors``, the answer is no if none of them is differentiated.
     """
-    return _derivatives() not in ([], ["Grad"])
+    return _derivatives() not in ([], ["Grad"]) and (not tensors or has_derivative(*tensors))
+
+
+def is_constant(*tensors: Tensor | None) -> bool:
+    """Whether no transform maps or differentiates a call on these."""
+    is_mapped = any(batch_levels(tensor) for tensor in tensors if tensor is not None)
+    return not (is_mapped or has_derivative(*tensors))
 
 
 def backward_is_differentiated(saved: Tensor) -> bool:
@@ -78,10 +93,11 @@ def backward_is_differentiated(saved: Tensor) -> bool:
     return derivative_order() > layers.is_from_innermost_grad(saved)
 
 
-def tangent_is_differentiated(x: Tensor) -> bool:
+def tangent_is_differentiated(*tensors: Tensor) -> bool:
     """Whether a ``jvp`` is active, and an outer transform or plain autograd differentiates it."""
     orders = _derivatives()
-    return "Jvp" in orders[1:] or ("Jvp" in orders and plain_autograd_records(x))
+    is_nested = "Jvp" in orders[1:] or ("Jvp" in orders and plain_autograd_records(*tensors))
+    return is_nested and has_derivative(*tensors)
 
 
 def plain_autograd_records(*tensors: Tensor) -> bool:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from batchrules import native
 from batchrules._torch import compile_caches, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.core import kernels, registry
+from batchrules.core import empty_batch, kernels, registry
 from batchrules.core.ops import OpLike, overloads, suggest
 from batchrules.core.registry import Declaration, Entry, Kind
 
@@ -69,9 +70,15 @@ def uninstall() -> None:
         _apply([])
 
 
+def installed(exclude: Iterable[OpLike] | Callable[..., Any] = ()) -> Any:
+    """Install for a ``with`` block or a decorated function, then go back to how things were."""
+    if callable(exclude) and not overloads(exclude):  # As a decorator, without parentheses.
+        return _installed(())(exclude)
+    return _installed(exclude)
+
+
 @contextlib.contextmanager
-def installed(exclude: Iterable[OpLike] = ()) -> Iterator[None]:
-    """Install for the length of a ``with`` block, then go back to how things were."""
+def _installed(exclude: Any) -> Iterator[None]:
     request = _request(exclude, scoped=True)
     try:
         yield
@@ -143,6 +150,7 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
         _connections[slot].serve(entries)
     for name in names - _tripwires.keys():
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
+    empty_batch.serve_scalars(bool(requests) and "empty_batches" not in excluded)
     _requests[:] = requests
 
     after = active_entries()

@@ -3,10 +3,14 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from batchrules._torch import dispatcher, layers
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Function
 from batchrules.core.results import map_batched
+
+_overrides: list[dispatcher.Override] = []
 
 
 def on_stand_in(rule: Function) -> Function:
@@ -32,3 +36,29 @@ def _one_slice(operand: Batched) -> Batched:
 
 def _no_slice(result: Batched) -> Batched:
     return result if result.is_shared else Batched(result.move()[:0])
+
+
+def serve_scalars(is_wanted: bool) -> None:
+    """Let PyTorch's rules for arithmetic take an empty batch of 0-d slices.
+
+    They select the first slice, to learn the result's dtype. Answering that one call is cheaper
+    than a rule for each such op.
+    """
+    if is_wanted and not _overrides:
+        select, key = torch.ops.aten.select.int, dispatcher.AHEAD_OF_RULES_KEY
+        _overrides.append(dispatcher.Override(select, key, _select_kernel))
+    elif _overrides and not is_wanted:
+        _overrides.pop().remove()
+
+
+def _select_kernel(previous: dispatcher.Kernel) -> dispatcher.Kernel:
+    select = torch.ops.aten.select.int
+
+    def kernel(keyset: Any, /, x: Tensor, dim: int, index: Any) -> Any:
+        if not (layers.is_batching() or layers.is_jit_tracing()) and x.dim() == 1:
+            size = x.size(0)
+            if isinstance(size, int) and size == 0:
+                return x.new_zeros(())
+        return dispatcher.on_to_rules(select, keyset, x, dim, index)
+
+    return kernel

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules.core import empty_batch, promotion, results
+from batchrules.core import empty_batch, overlap, promotion, results
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Entry, Function
 from batchrules.core.signature import Signature, items_at, map_at, signature
@@ -25,6 +25,8 @@ class Stack:
 
     def concerned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Entry]:
         entries = self.entries
+        if layers.is_jit_tracing():  # It cannot follow the sizes that ours read off wrappers.
+            entries = tuple(entry for entry in entries if not entry.is_ours)
         if len(entries) == 1 and entries[0].when is None:  # The usual case, at a third of the cost.
             return entries
         return [e for e in entries if e.when is None or e.when(*args, **kwargs)]
@@ -78,6 +80,7 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
             return dispatcher.call_autocast(op, keyset, given, given_kwargs)
         if sig.written:
             _refuse_shared_targets(sig, *wrapped)
+            overlap.refuse(sig, *wrapped)
 
         keys = layers.keys_below(keep_autocast)
         has_rival_scalar = len(operands) > 1 and promotion.has_rival_scalar(operands)
@@ -112,12 +115,14 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
         if dispatcher.awaits_autocast(keyset):
             return dispatcher.call_autocast(op, keyset, given, given_kwargs)
         args, kwargs = sig.complete(given, given_kwargs)
+        if sig.written:
+            overlap.refuse(sig, args, kwargs)
         running = _running.entries
         for entry in entries:
             if entry in running:  # It is calling its own op.
                 continue
-            _running.entries = (*running, entry)
             try:
+                _running.entries = (*running, entry)
                 result = _function_of(entry)(*args, **kwargs)
             finally:
                 _running.entries = running

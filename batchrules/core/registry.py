@@ -7,6 +7,7 @@ import functools
 import gc
 import importlib
 import inspect
+import os
 import pkgutil
 import threading
 import uuid
@@ -28,6 +29,12 @@ _RANKS = {family: rank for rank, family in enumerate(FAMILIES)}
 # Guards the table and everything that follows from it.
 lock = threading.RLock()
 listeners: list[Callable[[], None]] = []
+
+# A child must not inherit a half-made change, nor a lock held by a thread that it does not have.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 
 @dataclass(eq=False)

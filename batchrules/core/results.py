@@ -65,6 +65,10 @@ def map_instances(kind: type | tuple[type, ...], function: Callable[[Any], Any],
 
 def _count(entry: Entry, sig: Signature, result: Any) -> Sequence[Any]:
     expected = len(sig.result_aliases)
+    if result is None and not sig.may_return_none:
+        raise RuntimeError(
+            f"{entry} returned None. Return the op's result, or NotImplemented to pass the call on."
+        )
     is_many = isinstance(result, list | tuple) and sig.result_is_list != (True,)
     outputs = result if is_many else (result,)
     if len(outputs) != expected:

@@ -31,6 +31,7 @@ class Signature:
         self.written = tuple(slot for slot, a in arguments.items() if _is_written(a))
         self.result_is_tensor = tuple(_holds_tensors(r) for r in schema.returns)
         self.result_is_list = tuple(r.type.kind() == "ListType" for r in schema.returns)
+        self.may_return_none = [r.type.kind() for r in schema.returns] == ["OptionalType"]
         # For each result, the written argument that it is, if any.
         self.result_aliases = tuple(
             next((s for s in self.written if _aliases(result, arguments[s])), None)

@@ -20,9 +20,9 @@ def attention_unfused(
     is_causal: bool,
     **options: Any,
 ) -> Any:
-    """Spell attention out where batching hides that the mask needs a gradient, and for dropout
-    that no fused kernel serves. PyTorch's own unfused dropout draws in place, and so raises."""
-    hides_grad = mask is not None and not mask.requires_grad and ask.records_grad(mask)
+    """Spell attention out for a mask that needs a gradient, which a transform may hide, and for
+    dropout that no fused kernel serves. PyTorch's unfused dropout draws in place, and so raises."""
+    hides_grad = mask is not None and ask.records_grad(mask) and not ask.is_differentiated(mask)
     drops_unfused = dropout_p > 0 and ask.under_vmap() and not _can_fuse_dropout(query, key)
     if not (hides_grad or drops_unfused):
         return NotImplemented

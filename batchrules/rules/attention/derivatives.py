@@ -19,9 +19,10 @@ _HEADS = 1
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if not (ask.beyond_one_reverse_pass() and _is_well_formed(query, key, value, mask)):
+    operands = query, key, value, mask
+    if not (ask.beyond_one_reverse_pass(*operands) and _is_well_formed(*operands)):
         return NotImplemented
-    return unfused_attention(query, key, value, mask, *args, **kwargs)
+    return unfused_attention(*operands, *args, **kwargs)
 
 
 @family.backward_formula(aten._scaled_dot_product_flash_attention_for_cpu_backward)

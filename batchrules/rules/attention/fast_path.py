@@ -39,11 +39,12 @@ def multi_head_attention(
     average_weights: bool,
     mask_type: int | None,
 ) -> Any:
-    if not needs_ordinary_ops() or query.is_nested:
+    operands = query, key, value, qkv_weight, qkv_bias, out_weight, out_bias
+    if not needs_ordinary_ops() or query.is_nested or ask.is_constant(*operands, mask):
         return NotImplemented
     if query.dim() != 3 or not query.shape == key.shape == value.shape:
         raise RuntimeError("expected a 3-D query, key and value of one shape")
-    is_fused = not ask.records_grad(query, key, value, qkv_weight, qkv_bias, out_weight, out_bias)
+    is_fused = not ask.records_grad(*operands)
     q, k, v = _project((query, key, value), qkv_weight, qkv_bias, heads)
     bias = _bias(mask, mask_type, q.dtype, is_fused)
     if not need_weights:
@@ -83,7 +84,10 @@ def encoder_layer(
         return NotImplemented
     norms = (norm_weight_1, norm_bias_1), (norm_weight_2, norm_bias_2)
     linears = qkv_weight, qkv_bias, out_weight, out_bias, weight_1, bias_1, weight_2, bias_2
-    is_fused = not ask.records_grad(src, *linears, *norms[0], *norms[1])
+    operands = src, *linears, *norms[0], *norms[1]
+    if ask.is_constant(*operands, mask):
+        return NotImplemented
+    is_fused = not ask.records_grad(*operands)
 
     def attention(x: Tensor) -> Tensor:
         q, k, v = _project((x, x, x), qkv_weight, qkv_bias, heads)

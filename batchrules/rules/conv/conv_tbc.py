@@ -1,21 +1,50 @@
-"""The convolution over (time, batch, channel) tensors."""
+"""The convolution over (time, batch, channel) tensors, as an ordinary one.
+
+The op's own backward adds into gradients that are not batched.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Family, ask, aten
+from batchrules.authoring import Family, ask, aten, gradients
 
 family = Family("conv_tbc")
 
 
 @family.rewrite(aten.conv_tbc)
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    """One product for all taps. The op's own backward adds into gradients that are not batched."""
-    if not ask.under_vmap() or x.dim() != 3 or weight.dim() != 3:
+    if not (_is_batched(x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
         return NotImplemented
-    if not weight.size(0) or bias.shape != weight.shape[2:] or bias.dtype != x.dtype:
+    return _by_conv1d(x, weight, bias, padding)
+
+
+@family.rewrite(aten.conv_tbc_backward)
+def conv_tbc_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, padding: int
+) -> tuple[Tensor | None, ...]:
+    if not (_is_batched(grad, x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
         return NotImplemented
-    products = (x @ weight.transpose(0, 1).flatten(1)).unflatten(2, weight.shape[::2])
-    padded = F.pad(products, (0, 0) * 3 + (padding, padding))
-    steps = padded.size(0) - weight.size(0) + 1
-    return sum((tap.narrow(0, t, steps) for t, tap in enumerate(padded.unbind(2))), bias)
+    return gradients(_by_conv1d, (x, weight, bias, padding), grad, (True, True, True, False))[:3]
+
+
+def _by_conv1d(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
+    signals = x.permute(1, 2, 0)
+    if padding < 0:
+        signals, padding = F.pad(signals, (padding, padding)), 0
+    out = F.conv1d(signals, weight.permute(2, 1, 0), bias, padding=padding)
+    return out.permute(2, 0, 1).contiguous()
+
+
+def _is_batched(*tensors: Tensor) -> bool:
+    return any(map(ask.batch_levels, tensors))
+
+
+def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> bool:
+    """Anything else is left to PyTorch, to refuse or to answer with an empty result."""
+    return (
+        x.dim() == weight.dim() == 3
+        and 0 not in (*x.shape, *weight.shape)
+        and (x.size(2), *bias.shape) == weight.shape[1:]
+        and x.dtype == weight.dtype == bias.dtype
+        and x.size(0) + 2 * padding >= weight.size(0)
+    )

@@ -21,7 +21,7 @@ _BLOCK_SIZE = 2**20
 
 @family.rewrite(aten.cdist, aten._cdist_forward, with_op=True)
 def cdist(op: OpOverload, x1: Tensor, x2: Tensor, p: float, mode: int | None) -> Tensor:
-    if not ask.beyond_one_reverse_pass():
+    if not ask.beyond_one_reverse_pass(x1, x2):
         return NotImplemented
     if _are_comparable(x1, x2) and p >= 0 and mode in _COMPUTE_MODES:
         if takes_matmul_path(x1, x2, p, mode):
@@ -33,7 +33,7 @@ def cdist(op: OpOverload, x1: Tensor, x2: Tensor, p: float, mode: int | None) ->
 
 @family.rewrite(aten.pdist, aten._pdist_forward, with_op=True)
 def pdist(op: OpOverload, x: Tensor, p: float) -> Tensor:
-    if not ask.beyond_one_reverse_pass():
+    if not ask.beyond_one_reverse_pass(x):
         return NotImplemented
     if x.dim() == 2 and x.dtype in _KERNEL_DTYPES and p >= 0:
         return _within(x, p)

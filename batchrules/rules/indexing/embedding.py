@@ -26,6 +26,8 @@ def embedding(
     words = flat(indices).expand(indices.batch_size, -1)
     if weight.is_shared:
         rows = aten.embedding(weight.value, words, padding_idx, False, sparse)
+    elif weight.dtype.itemsize == 1:  # gather has no kernel for float8.
+        rows = weight.move()[slice_numbers(weight, 2), words]
     else:
         rows = whole_rows.along(aten.gather.default, weight.move(), 1, words)
         if is_tracked and padding_idx >= 0:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import TORCH_RELEASE, Batched, Family, OpOverload, ask, aten, require
+from batchrules.authoring import TORCH_RELEASE, Batched, Family, OpOverload, ask, aten, per_sample, require
 from batchrules.rules.indexing.indices import slice_numbers
 
 family = Family("embedding_bag")
@@ -40,7 +40,7 @@ def embedding_bag(
     starts = _merged_offsets(offsets, bags + has_spare, indices.shape[0])
 
     if scale_grad_by_freq and ask.records_grad(weight.value):
-        weight = _with_scaled_gradient(weight, indices)
+        weight, indices, padding = _with_scaled_gradient(weight, indices, mode, padding)
     table, picks = _table_and_picks(weight, indices, padding)
     arguments = [table, picks, starts, False, mode, sparse and weight.is_shared]
     arguments += [per_sample_weights and per_sample_weights.merge(), False]
@@ -192,11 +192,29 @@ def _merged_bags(
     return grads.flatten(0, 1), starts, (bags + _starts(bags, grads.size(1))).flatten()
 
 
-def _with_scaled_gradient(weight: Batched, indices: Batched) -> Batched:
-    """The same tables. A derivative outside this vmap must count frequencies slice by slice."""
+def _with_scaled_gradient(
+    weight: Batched, indices: Batched, mode: int, padding: int
+) -> tuple[Batched, Batched, int]:
+    """The same bags. A derivative outside this vmap must count frequencies slice by slice."""
+    words, count = indices, indices.shape[0]
+    is_compact = mode != _MAX and 0 < count < weight.shape[0]
+    if is_compact:
+        weight, indices = _rows_in_use(weight, indices)
     fixed = weight.expand().detach()
     zeros = (weight.expand() - fixed).nan_to_num()
-    return Batched(fixed + zeros / _frequencies(indices, weight.shape[0]).unsqueeze(2))
+    scaled = Batched(fixed + zeros / _frequencies(indices, weight.shape[0]).unsqueeze(2))
+    if is_compact and padding != _NO_PADDING:
+        return scaled, Batched(indices.value.masked_fill(words.move() == padding, count)), count
+    return scaled, indices, padding
+
+
+def _rows_in_use(weight: Batched, indices: Batched) -> tuple[Batched, Batched]:
+    """For each slice, a table of the rows that it reads, in their order, and a spare last one."""
+    ordered, order = indices.expand().long().sort(1)
+    ranks = (ordered.diff(dim=1, prepend=ordered[:, :1]) != 0).cumsum(1)
+    words = F.pad(torch.zeros_like(ordered).scatter(1, ranks, ordered), (0, 1))
+    tables = per_sample(F.embedding, Batched(words), weight)
+    return tables, Batched(torch.zeros_like(ranks).scatter(1, order, ranks))
 
 
 def _frequencies(indices: Batched, rows: int) -> Tensor:

@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, gradients
 from batchrules.rules.indexing import whole_rows
 from batchrules.rules.indexing.indices import checked_index, size_along
+from batchrules.rules.reductions.products import products_by_doubling, widened
 
 family = Family("indexing")
 
@@ -32,31 +34,56 @@ def product(
 ) -> Any:
     """PyTorch's formula branches on whether two zeros meet in one product, which differs from
     slice to slice, and if they do it fails on a batched cotangent. This one has no branch. It
-    also serves ``grad`` without vmap, since ``jacrev`` maps over the backward pass only."""
-    if reduce != "prod" or not (ask.records_grad(x, src) and _is_within_reach()):
+    also serves ``grad`` without vmap, since ``jacrev`` maps over the backward pass only. And
+    PyTorch's tangent is zero."""
+    if reduce != "prod" or not _needs_formula(x, src):
         return NotImplemented
     target, places, factors = (Batched(tensor, None) for tensor in (x, index, src))
     size = size_along(target, dim)
     checked_index(places, size, op, target, dim, places, factors, reduce, include_self=include_self)
-    # ``x`` is saved for the backward pass, and may be overwritten.
-    base, index, src = torch.atleast_1d(x.clone(), index, src)
+    base, index, src = torch.atleast_1d(x, index, src)
     if op.overloadpacket in (aten.index_reduce, aten.index_reduce_):
         index = index.view(index.size(0), *[1] * (src.dim() - dim % src.dim() - 1)).expand_as(src)
     if index.numel():
-        src = src[tuple(map(slice, index.shape))]
         base = base if include_self else base.scatter(dim, index, 1)
-        base = base * _Products.apply(src, dim, index, base.shape)
-    result = base.view(x.shape)
-    return x.copy_(result) if ask.writes(op) else result
+        base = _multiplied(base, dim % base.dim(), index.long(), src)
+    result = base.reshape(x.shape)
+    if ask.writes(op):
+        return x.copy_(result)
+    return result.clone(memory_format=torch.contiguous_format)
 
 
-def _is_within_reach() -> bool:
-    """The formula here is exact for one reverse pass or two."""
-    return ask.transforms().count("Grad") in (1, 2) and ask.allows_reverse_only_function()
+def _needs_formula(x: Tensor, src: Tensor) -> bool:
+    if not (x.is_floating_point() or x.is_complex()):
+        return False
+    has_plain_tangent = ask.in_forward_mode() and "Jvp" not in ask.transforms()
+    return has_plain_tangent or ask.has_derivative(x, src)
+
+
+def _multiplied(base: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """The elements of ``base`` are the first factors, as in the kernel, or it might overflow."""
+    missing = [0 if d == dim else base.size(d) - size for d, size in enumerate(index.shape)]
+    padding = [side for count in reversed(missing) for side in (0, count)]
+    src = src[tuple(map(slice, index.shape))]
+    if any(missing):
+        index, src = F.pad(index, padding), F.pad(src, padding, value=1)
+    own = torch.arange(base.size(dim), device=index.device).view(-1, *[1] * (base.dim() - dim - 1))
+    index, factors = torch.cat([own.expand(base.shape), index], dim), torch.cat([base, src], dim)
+    if ask.derivative_order() == 1 and ask.allows_reverse_only_function():
+        return _Products.apply(factors, dim, index, base.shape)
+    return _by_sorting(factors, dim, index, base.shape)
+
+
+def _by_sorting(factors: Tensor, dim: int, index: Tensor, shape: torch.Size) -> Tensor:
+    """For each place of a tensor of ``shape``, the product of its one or more factors."""
+    runs, order = index.sort(dim=dim, stable=True)
+    running = products_by_doubling(widened(factors).gather(dim, order), dim, runs)
+    ends = index.new_zeros(shape).scatter_add(dim, index, torch.ones_like(index)).cumsum(dim)
+    return running.gather(dim, ends - 1).to(factors.dtype)
 
 
 class _Products(torch.autograd.Function):
-    """For each place of a tensor of ``shape``, the product of the factors sent there."""
+    """``_by_sorting`` in linear time, for one reverse pass."""
 
     generate_vmap_rule = True
 
@@ -72,26 +99,20 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         factors, index = ctx.saved_tensors
-        others = _product_of_others(factors, ctx.dim, index, grad.shape)
-        return grad.gather(ctx.dim, index) * others, None, None, None
+        if ask.backward_is_differentiated(factors) or ask.plain_autograd_records(factors):
+            inputs = factors, ctx.dim, index, grad.shape
+            return gradients(_by_sorting, inputs, grad, (True, False, False, False))
+        others = _product_of_others(widened(factors), ctx.dim, index, grad.shape)
+        return grad.gather(ctx.dim, index) * others.conj().to(grad.dtype), None, None, None
 
 
 def _product_of_others(factors: Tensor, dim: int, index: Tensor, shape: torch.Size) -> Tensor:
-    """For each factor, the product of the others at its place. Exact at zeros, and so is its
-    derivative."""
-
-    def sum_of_others(terms: Tensor) -> Tensor:
-        return terms.new_zeros(shape).scatter_add(dim, index, terms).gather(dim, index) - terms
-
+    """For each factor, the product of the others at its place. Exact at zeros."""
     is_zero = factors == 0
-    nonzero = factors.masked_fill(is_zero, 1)
-    nonzero_others = _Products.apply(nonzero, dim, index, shape).gather(dim, index) / nonzero
-    zeros_met = sum_of_others(is_zero.long())
-    # A single other zero is kept as a variable, for the second derivative.
-    the_zero = sum_of_others(factors.masked_fill(~is_zero, 0))
-    return nonzero_others * torch.where(
-        zeros_met == 1, the_zero, (zeros_met == 0).to(factors.dtype)
-    )
+    nonzero, counts = factors.detach().masked_fill(is_zero, 1), is_zero.long()
+    others = _Products.forward(nonzero, dim, index, shape).gather(dim, index) / nonzero
+    zeros = counts.new_zeros(shape).scatter_add(dim, index, counts).gather(dim, index)
+    return others.masked_fill(zeros > counts, 0)
 
 
 @family.rewrite(aten.scatter_reduce.two)

@@ -14,6 +14,7 @@ from batchrules.authoring import (
     ask,
     aten,
     map_batched,
+    overwrite,
     per_sample,
     rehearse,
 )
@@ -82,7 +83,7 @@ def _merged(stat: Batched | None, updates: bool) -> Iterator[Tensor | None]:
     dense = rows.contiguous()
     yield dense.view(-1)
     if updates and not rows.is_contiguous():
-        rows.copy_(dense)
+        overwrite(rows, dense)
 
 
 # The next two declare that they write to the statistics even where they do not, so as rules they

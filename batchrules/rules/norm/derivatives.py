@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, map_tensors, rehearse
+from batchrules.authoring import Family, OpOverload, ask, aten, laid_out_like, map_tensors, rehearse
 from batchrules.rules.norm.standardize import standardize
 
 family = Family("derivatives")
@@ -24,10 +24,11 @@ _CHANNELS = 1
 def layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
 ) -> Tensor:
-    if not _needs_formula(x):
+    if not _needs_formula(x, weight, bias):
         return NotImplemented
     fused = rehearse(aten.layer_norm, x, shape, weight, bias, eps)
-    return _normalize(x, list(range(-len(shape), 0)), weight, bias, eps).to(fused.dtype)
+    out = _normalize(x, list(range(-len(shape), 0)), weight, bias, eps)
+    return out.to(fused.dtype).contiguous()
 
 
 @family.rewrite(aten.batch_norm, aten.instance_norm, with_op=True)
@@ -35,15 +36,18 @@ def channel_norm(
     op: OpOverload, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> Tensor:
     _, _, uses_own_statistics, _, eps, _ = rest
-    if not (uses_own_statistics and _needs_formula(x)):
+    if not (uses_own_statistics and _needs_formula(x, weight, bias)):
         return NotImplemented
     fused = op(*map_tensors(Tensor.detach, (x, weight, bias)), *rest)  # Updates the statistics.
     dims = [*([0] if op is aten.batch_norm.default else []), *range(_CHANNELS + 1, x.dim())]
-    return _normalize(x, dims, _per_channel(weight, x), _per_channel(bias, x), eps).to(fused.dtype)
+    out = _normalize(x, dims, _per_channel(weight, x), _per_channel(bias, x), eps)
+    return laid_out_like(fused, out.to(fused.dtype))
 
 
-def _needs_formula(x: Tensor) -> bool:
-    is_second_order = ask.derivative_order() > 1 or ask.tangent_is_differentiated(x)
+def _needs_formula(x: Tensor, *parameters: Tensor | None) -> bool:
+    tensors = x, *(parameter for parameter in parameters if parameter is not None)
+    is_nested = ask.derivative_order() > 1 and ask.has_derivative(*tensors)
+    is_second_order = is_nested or ask.tangent_is_differentiated(*tensors)
     return is_second_order and not x.is_nested and x.numel() > 0
 
 

@@ -19,7 +19,8 @@ def differentiable_weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
     """The fused kernel, which serves the first and last dim, has no forward-mode derivative. Its
     second derivative is wrong: that takes the norms for constants."""
     is_fused = v.dim() > 0 and dim in (0, v.dim() - 1) and v.is_floating_point()
-    if not (is_fused and ask.beyond_one_reverse_pass()):
+    is_recorded_twice = ask.plain_autograd_records(v, g) and ask.has_derivative(v, g)
+    if not (is_fused and (is_recorded_twice or ask.beyond_one_reverse_pass(v, g))):
         return NotImplemented
     return fused(v, g, dim)[0]
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten
+from batchrules.authoring import Family, OpOverload, ask, aten, map_tensors, without_autocast
 from batchrules.rules.recurrent.cells import GRU, LSTM, Cell, Elman, Tensors, Weights
 from batchrules.rules.recurrent.packing import shared_lengths
 from batchrules.rules.recurrent.scan import scan
@@ -17,6 +17,7 @@ from batchrules.rules.recurrent.steps import Steps
 family = Family("recurrent")
 
 _CELLS = {"lstm": LSTM(), "gru": GRU(), "rnn_tanh": Elman(relu=False), "rnn_relu": Elman(relu=True)}
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 @family.rewrite(aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell, with_op=True)
@@ -28,8 +29,10 @@ def one_step(
     w_hh: Tensor,
     b_ih: Tensor | None,
     b_hh: Tensor | None,
-) -> Tensors:
+) -> Any:
     state = _as_state(hx)
+    if ask.is_constant(input, *state, w_ih, w_hh, b_ih, b_hh):
+        return NotImplemented
     _check_state(state, input.size(0), w_hh)
     return _cell_of(op).apply(Weights(w_ih, w_hh, b_ih, b_hh), input, state).state
 
@@ -50,7 +53,7 @@ def padded_network(
     batch_first: bool,
 ) -> Any:
     cell, state, dropout = _cell_of(op), _as_state(hx), dropout if train else 0.0
-    if not dropout and _is_constant(input, *state, *params):
+    if not dropout and ask.is_constant(input, *state, *params):
         return NotImplemented
     if _takes_onednn(input, state):
         input, state, params = _autocast(input, state, params)
@@ -85,6 +88,14 @@ def run_layer(
     cell: Cell, steps: Steps, weights: Weights, rows: Tensor, initial: Tensors, reverse: bool
 ) -> Tensors:
     """One direction of one layer: its output, then its final state."""
+    operands = [tensor for tensor in (rows, *initial, *weights) if tensor is not None]
+    if rows.is_cpu and rows.dtype in _HALVES and all(t.dtype == rows.dtype for t in operands):
+        # Rounding the state at every step would add up. oneDNN too keeps the memory in float32.
+        wide = Weights(*map_tensors(Tensor.float, weights))
+        with without_autocast():
+            start = [part.float() for part in initial]
+            results = run_layer(cell, steps, wide, rows.float(), start, reverse)
+        return [result.to(rows.dtype) for result in results]
     states = scan(cell, steps, weights, steps.reverse(rows) if reverse else rows, initial)
     return steps.reverse(states[0]) if reverse else states[0], *map(steps.last, states)
 
@@ -147,11 +158,6 @@ def _check_state(state: Tensors, count: int, w_hh: Tensor) -> None:
     for part, width in zip(state, (w_hh.size(1), w_hh.size(0) // 4), strict=False):
         if part.shape != (count, width):
             raise RuntimeError(f"Expected hidden size {[count, width]}, got {list(part.shape)}")
-
-
-def _is_constant(*tensors: Tensor) -> bool:
-    """Whether no transform acts on the call, so that PyTorch's fused kernels can serve it."""
-    return not (ask.derivative_order() or any(map(ask.batch_levels, tensors)))
 
 
 def _takes_onednn(input: Tensor, state: Tensors) -> bool:

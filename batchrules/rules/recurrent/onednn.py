@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, aten
+from batchrules.authoring import Family, ask, aten
 from batchrules.rules.recurrent.cells import LSTM, Weights
 from batchrules.rules.recurrent.networks import run_layer
 from batchrules.rules.recurrent.steps import Steps
@@ -34,6 +34,8 @@ def lstm_layer(
     *_: Any,
 ) -> Sequence[Tensor]:
     """The workspace comes back empty. Under a transform the backward does not read it."""
+    if ask.is_constant(input, w_ih, w_hh, b_ih, b_hh, hx, cx):
+        return NotImplemented
     results = _layer(reverse, input, w_ih, w_hh, b_ih + b_hh if has_biases else None, hx, cx)
     return *results, torch.empty(0, dtype=torch.uint8, device=input.device)
 

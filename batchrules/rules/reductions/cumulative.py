@@ -1,16 +1,18 @@
 """Cumulative sums and products. PyTorch's rule for the out-of-place ``cumsum`` is right.
 
-The quick formulas for ``cumprod``'s derivatives divide by the input. Under a transform, PyTorch
-avoids that in the backward by a loop that takes quadratic time, and in forward mode by a formula
-whose own gradient is NaN at a zero. Here they divide where that is accurate, and otherwise only
-multiply, in a logarithmic number of steps.
+Under a transform, PyTorch's backward of ``cumprod`` is a loop that takes quadratic time, and its
+tangent has a gradient that is NaN at a zero. The quick formulas here divide by the input. Their own
+derivatives are poor where that is small, so for those such a row only multiplies, in a logarithmic
+number of steps. Each row makes its own choice, whatever the others hold.
 """
 
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, outside_transforms, peel
+from batchrules.rules.reductions.products import doubling_steps, products_by_doubling, shift, widened
 
 family = Family("scan")
 
@@ -24,62 +26,89 @@ def scan_in_place(op: OpOverload, x: Batched, dim: int, *, dtype: torch.dtype | 
 def cumprod_backward(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Tensor:
     if x.numel() <= 1 or x.size(dim) == 1:
         return grad
-    is_second_order = ask.backward_is_differentiated(x) or ask.plain_autograd_records(x)
-    if _can_divide_by(x, is_second_order):
-        return (grad * products.conj()).flip(dim).cumsum(dim).flip(dim) / x.conj()
-    # The gradient is the product before each element, times sums[i] = grad[i] + x[i+1] sums[i+1].
-    sums, factors = grad, _shift(x.conj(), dim, -1, fill=0)
-    for step in _doubling_steps(x.size(dim)):
-        sums = torch.addcmul(sums, factors, _shift(sums, dim, -step, fill=0))
+    if not (ask.backward_is_differentiated(x) or ask.plain_autograd_records(x)):
+        return _gradient_at_zeros(grad, x, dim, products)
+
+    def by_division(x: Tensor, chosen: Tensor | None) -> Tensor:
+        kept = products if chosen is None else products.where(chosen, 1)
+        return _sums_from_end(grad * kept.conj(), dim) / x.conj()
+
+    return _row_by_row(x, dim, by_division, lambda x: _gradient_by_doubling(grad, x, dim))
+
+
+def _gradient_at_zeros(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Tensor:
+    """Eager's formula. It divides up to a row's first zero, and nothing after that matters."""
+    is_zero = x == 0
+    quotients = _sums_from_end(grad * products.conj(), dim) / x.conj()
+    if _holds_nowhere(is_zero):
+        return quotients
+    zeros_so_far = is_zero.cumsum(dim)
+    is_first = is_zero & (zeros_so_far == 1)
+    skipping = widened(x.conj()).masked_fill(is_first, 1).cumprod(dim)
+    at_first = (grad * skipping).masked_fill(zeros_so_far != 1, 0).sum(dim, keepdim=True)
+    return at_first.to(x.dtype).where(is_first, quotients.masked_fill(zeros_so_far > 0, 0))
+
+
+def _gradient_by_doubling(grad: Tensor, x: Tensor, dim: int) -> Tensor:
+    """The product before each element, times sums[i] = grad[i] + x[i + 1] * sums[i + 1]."""
+    wide = widened(x.conj())
+    sums, factors = widened(grad), shift(wide, dim, -1, fill=0)
+    for step in doubling_steps(x.size(dim)):
+        sums = torch.addcmul(sums, factors, shift(sums, dim, -step, fill=0))
         if 2 * step < x.size(dim):
-            factors = factors * _shift(factors, dim, -step, fill=0)
-    return _shift(products.conj(), dim, 1, fill=1) * sums
+            factors = factors * shift(factors, dim, -step, fill=0)
+    return (shift(products_by_doubling(wide, dim), dim, 1, fill=1) * sums).to(x.dtype)
 
 
 @family.rewrite(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
-    if not _has_fragile_tangent(x):
+    if not (_is_inexact(x) and x.dim() and ask.tangent_is_differentiated(x)):
         return NotImplemented
-    products = x.to(dtype or x.dtype, copy=True)
-    for step in _doubling_steps(torch.atleast_1d(x).size(dim)):
-        products = products * _shift(products, dim, step, fill=1)
-    return products
+    return _row_by_row(
+        x.to(dtype or x.dtype),
+        dim,
+        lambda x, _: x.cumprod(dim),
+        lambda x: products_by_doubling(widened(x), dim).to(x.dtype),
+    ).contiguous()
 
 
 @family.rewrite(aten.cumprod_.default)
 def cumprod_in_place(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
-    if dtype not in (None, x.dtype) or not _has_fragile_tangent(x):
+    if dtype not in (None, x.dtype) or not (_is_inexact(x) and ask.tangent_is_differentiated(x)):
         return NotImplemented
-    return x.copy_(x.cumprod(dim))
+    return x.copy_(x.clone().cumprod(dim))
 
 
-def _has_fragile_tangent(x: Tensor) -> bool:
-    """Whether PyTorch's forward-mode formula would be differentiated where it is not accurate."""
-    return (
-        ask.tangent_is_differentiated(x)
-        and (x.is_floating_point() or x.is_complex())
-        and not _can_divide_by(x, is_second_order=True)
-    )
+def _row_by_row(
+    x: Tensor,
+    dim: int,
+    dividing: Callable[[Tensor, Tensor | None], Tensor],
+    multiplying: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Each formula sees ones in the other's rows. ``dividing`` is told which are its own."""
+    if not _is_inexact(x):
+        return dividing(x, None)
+    # Differentiating a quotient cancels terms of size 1 / x; allow a third of the digits.
+    is_small = x.detach().abs() <= torch.finfo(x.dtype).eps ** (1 / 3)
+    if _holds_nowhere(is_small):
+        return dividing(x, None)
+    divides = ~is_small.any(dim, keepdim=True)
+    quick = dividing(x.where(divides, 1), divides)
+    return quick.where(divides, multiplying(x.masked_fill(divides, 1)))
 
 
-def _can_divide_by(x: Tensor, is_second_order: bool) -> bool:
-    """Differentiating the quotient cancels terms of size 1 / x; allow a third of the digits."""
-    too_small = torch.finfo(x.dtype).eps ** (1 / 3) if is_second_order else 0
-    if "Functionalize" in ask.transforms() or not ask.has_values(x):
+def _holds_nowhere(condition: Tensor) -> bool:
+    """Only ever a way to skip work: no result may depend on what other slices hold."""
+    if "Functionalize" in ask.transforms() or not ask.has_values(condition):
         return False
-    *_, slices = peel(x)
+    *_, slices = peel(condition)
     with outside_transforms():
-        return not (slices.detach().abs() <= too_small).any()
+        return not slices.any()
 
 
-def _doubling_steps(length: int) -> list[int]:
-    steps = [1]
-    while steps[-1] < length:
-        steps.append(2 * steps[-1])
-    return steps[:-1]
+def _sums_from_end(x: Tensor, dim: int) -> Tensor:
+    return x.flip(dim).cumsum(dim).flip(dim)
 
 
-def _shift(x: Tensor, dim: int, by: int, *, fill: int) -> Tensor:
-    """Like ``roll``, but what comes in is ``fill``."""
-    later_dims = x.dim() - 1 - dim % x.dim()
-    return F.pad(x, (0, 0) * later_dims + (by, -by), value=fill)
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()

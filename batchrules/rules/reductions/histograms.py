@@ -30,6 +30,8 @@ def bincount(op: OpOverload, x: Batched, weights: Batched | None, minlength: int
     found = ask.extremes(x.value)
     if found and found[0] < 0:
         op(filled(x, found[0]))
+    if not (found or minlength) and x.shape[0] and not ask.has_values(x.value):
+        return NotImplemented  # A tracer can record PyTorch's loop, and its lengths.
     if found[1] >= minlength if found else x.shape[0] and not minlength:
         lengths = (x.move().amax(1).long() + 1).clamp_min(minlength)
         length = common_length(lengths, "bincount", "pass a minlength that covers the values")
@@ -45,7 +47,8 @@ def histc(op: OpOverload, x: Batched, bins: int, min: float, max: float) -> Batc
     if not numel(x):
         return Batched(empty, None, x.batch_size)
     rows = flat(x).detach()
-    if min != max and native.serves(rows):
+    # Where the kernel's arithmetic overflows, the casts below put elements where it does.
+    if min != max and native.serves(rows) and (max - min) * bins < torch.finfo(rows.dtype).max:
         return Batched(native.statistics.histc(rows, bins, float(min), float(max)))
     rows = rows if rows.is_floating_point() else rows.double()
     if min != max:

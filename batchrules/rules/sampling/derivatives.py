@@ -38,7 +38,7 @@ _RANKS = {
 @family.rewrite(*_RANKS, with_op=True)
 def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Tensor:
     options = given or _CUDNN_OPTIONS
-    if not ask.beyond_one_reverse_pass():
+    if not ask.beyond_one_reverse_pass(image, grid):
         return NotImplemented
     if not _is_well_formed(op, image, grid, *options[:2]):
         return refuse(op, image, grid, *given)

@@ -58,9 +58,12 @@ def interpolate(
     pixels = image.flatten(2)[
         each(count)[:, None, None, None], each(channels)[:, None, None], taps.indices.unsqueeze(1)
     ]
-    if padding == ZEROS:
-        pixels = pixels.masked_fill(taps.are_outside.unsqueeze(1), 0)
-    sampled = (pixels * taps.weights.unsqueeze(1)).sum(2)
+    pixels = pixels.masked_fill(taps.are_outside.unsqueeze(1), 0)
+    # The weights add up to 1. Taking a pixel off first keeps an offset from cancelling in slopes.
+    nearest = taps.weights.detach().argmax(1, keepdim=True).unsqueeze(1)
+    offset = pixels.detach().gather(2, nearest.expand(-1, channels, -1, -1))
+    offset = offset.nan_to_num(0, 0, 0).to(precise)
+    sampled = ((pixels - offset) * taps.weights.unsqueeze(1)).sum(2) + offset.squeeze(2)
     return sampled.to(image.dtype).unflatten(2, grid.shape[1:-1])
 
 

@@ -7,3 +7,8 @@ from tools.rule_examples import Call, example, rand
 @example(aten.clone)
 def written_to_under_jvp(op, n):
     return Call(lambda x, t: jvp(lambda x: op(x).sin_(), (x,), (t,)), rand(n, n), rand(n, n))
+
+
+@example(aten._has_same_storage_numel)
+def temporary_written_to_under_jvp(op, n):
+    return Call(lambda x, t: jvp(lambda x: (x + 1).sin_(), (x,), (t,)), rand(n, n), rand(n, n))

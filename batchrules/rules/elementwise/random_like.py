@@ -1,0 +1,35 @@
+"""``rand_like`` and its kin with a generator, for which PyTorch ignores vmap's ``randomness``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules.authoring import Family, OpOverload, ask, aten, laid_out_like
+
+family = Family("random_like")
+
+
+@family.rewrite(
+    aten.rand_like.generator,
+    aten.randn_like.generator,
+    aten.randint_like.generator,
+    aten.randint_like.low_generator_dtype,
+    aten.randint_like.Tensor,
+    aten.randint_like.Tensor_generator,
+    with_op=True,
+)
+def by_shape(op: OpOverload, x: Tensor, *bounds: Any, **options: Any) -> Any:
+    """The ops that take a shape obey it."""
+    if not ask.under_vmap() or x.layout != torch.strided:
+        return NotImplemented
+    if any(isinstance(bound, Tensor) and ask.batch_levels(bound) for bound in bounds):
+        return NotImplemented
+    memory_format = options.pop("memory_format") or torch.preserve_format
+    given = {name: value for name, value in options.items() if value is not None}
+    draw = getattr(torch, op.overloadpacket.__name__.removesuffix("_like"))
+    like = {"dtype": x.dtype, "device": x.device}
+    drawn = draw(*map(int, bounds), x.shape, **(like | given))
+    if memory_format == torch.preserve_format:
+        return laid_out_like(x, drawn)
+    return drawn.clone(memory_format=memory_format)
