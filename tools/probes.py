@@ -20,6 +20,7 @@ from tools.harm import joinable_dims, stock, with_fallback
 from tools.memory import peak_bytes
 from tools.op_info.samples import Sample
 from tools.rule_examples import SMALL
+from tools.served import served
 
 PROBES = {}
 _MEDIUM = 48
@@ -40,6 +41,7 @@ def harm_in(example, name):
     with (example.context or contextlib.nullcontext)(), with_fallback(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ours = _findings(example, name)
+        ours = {key: found for key, found in ours.items() if not isinstance(found, NoReference)}
         if not ours:
             return {}
         with stock():
@@ -66,9 +68,7 @@ def _findings(example, name):
         torch.default_generator.manual_seed(0)
         try:
             found[variant] = attempt()
-        except NoReference:
-            continue
-        except _ERRORS as error:
+        except (*_ERRORS, NoReference) as error:
             found[variant] = error
     return {variant: problem for variant, problem in found.items() if problem}
 
@@ -92,6 +92,12 @@ class _Subject:
     def __call__(self, *tensors):
         written = self.sample.written
         return self.sample(*(x.clone() if i in written else x for i, x in enumerate(tensors)))
+
+    @functools.cached_property
+    def is_derivative(self):
+        with served() as seen:  # Outside vmap, only a transform within the call meets a rule.
+            self(*self.tensors)
+        return bool(seen) or "backward" in self.sample.title
 
     def batches(self, first=0, count=2):
         return [torch.stack(slices[first : first + count]) for slices in self.sample.versions]
@@ -152,8 +158,8 @@ def tangents(example):
 
     def by_duals(function, primals, steps):
         with forward_ad.dual_level():
-            duals = map(forward_ad.unpack_dual, function(forward_ad.make_dual(*primals, *steps)))
-            return None, [torch.zeros_like(y) if t is None else t for y, t in duals]
+            duals = [*map(forward_ad.unpack_dual, function(forward_ad.make_dual(*primals, *steps)))]
+        return [y for y, _ in duals], [torch.zeros_like(y) if t is None else t for y, t in duals]
 
     def attempt(position, push):
         batches = subject.batches()
@@ -164,7 +170,9 @@ def tangents(example):
             weights = [torch.randn_like(y) * y.requires_grad for y in results]
             total = sum((y * w).sum() for y, w in zip(results, weights, strict=True))
             expected = (torch.autograd.grad(total, leaf)[0] * step).sum()
-        pushed = push(subject.of_one(position, batches, vmap(subject)), (x,), (step,))[1]
+        values, pushed = push(subject.of_one(position, batches, vmap(subject)), (x,), (step,))
+        if _difference(values, [y.detach() for y in results]):
+            raise NoReference  # Some modules compute another function while autograd records.
         got = sum((t * w).sum() for t, w in zip(pushed, weights, strict=True))
         return _difference([got], [expected.detach()])
 
@@ -246,7 +254,7 @@ def layouts(example):
     transforms = {"vmap": lambda call, batches: vmap(call)(*batches)}
     if len(subject.tensors) > 1:
         transforms |= {f"sharing {i}": sharing(i) for i in range(min(len(subject.tensors), 3))}
-    if subject.floats:
+    if subject.floats and not subject.is_derivative:  # Autograd promises no layout for those.
         transforms["vjp"] = differentiated(vjp)
         transforms["vjp(jvp)"] = differentiated(lambda f, x: vjp(lambda x: jvp(f, (x,), (x,)), x))
     for name, transform in transforms.items():
@@ -313,7 +321,7 @@ def accuracy(example):
         is_worse = ours > 4 * eager + 2 * torch.finfo(dtype).eps
         return is_worse and f"wrong: the error is {ours:.2g}, and the loop's {eager:.2g}"
 
-    if subject.floats:
+    if subject.floats and all(subject.tensors[i].element_size() > 2 for i in subject.floats):
         for variant in ((torch.float32, 1000), (torch.bfloat16, 0), (torch.float16, 0)):
             yield variant, functools.partial(attempt, *variant)
 

@@ -83,22 +83,31 @@ def is_differentiated(tensor: Tensor) -> bool:
     return is_tracked and _F.maybe_get_level(tensor) == current_level()
 
 
-def has_derivative(*tensors: Tensor | None) -> bool:
-    """Whether any active ``grad`` or ``jvp`` differentiates a call on these."""
-    given = (tensor for tensor in tensors if tensor is not None)
-    wrappers = [t for x in given for t in peel(x) if _F.is_gradtrackingtensor(t)]
-    if torch.is_grad_enabled() and any(t.requires_grad for t in wrappers):
-        return True
-    stack = _F.get_interpreter_stack() or ()
-    forward = {layer.level() for layer in stack if layer.key() == _F.TransformType.Jvp}
-    return any(_has_tangent(t) for t in wrappers if _F.maybe_get_level(t) in forward)
+def derivatives(*tensors: Tensor | None) -> dict[int, str]:
+    """The active transforms that differentiate a call on these, by level: "Grad" or "Jvp".
+
+    A tangent from ``torch.autograd.forward_ad`` counts as that of a "Jvp" at level 0.
+    """
+    kinds = {layer.level(): layer.key().name for layer in _F.get_interpreter_stack() or ()}
+    if "Jvp" not in kinds.values() and in_forward_mode():
+        kinds[0] = "Jvp"
+    found: dict[int, str] = {}
+    for layer in (t for tensor in tensors if tensor is not None for t in peel(tensor)):
+        level = _F.maybe_get_level(layer) if _F.is_functorch_wrapped_tensor(layer) else 0
+        kind = None if level in found else kinds.get(level)
+        if kind == "Grad" and layer.requires_grad and torch.is_grad_enabled():
+            found[level] = kind
+        elif kind == "Jvp" and _has_tangent(layer, level):
+            found[level] = kind
+    return found
 
 
-def _has_tangent(wrapper: Tensor) -> bool:
+def _has_tangent(tensor: Tensor, level: int) -> bool:
     """A tangent shows only while its own ``jvp`` is the innermost transform."""
-    if _F.maybe_get_level(wrapper) < current_level():
-        return without_innermost(_has_tangent, (wrapper,), {})
-    return torch.autograd.forward_ad.unpack_dual(wrapper).tangent is not None
+    if level < (current_level() or 0):
+        return without_innermost(_has_tangent, (tensor, level), {})
+    is_dense = tensor.layout == torch.strided
+    return is_dense and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_from_innermost_grad(tensor: Tensor) -> bool:

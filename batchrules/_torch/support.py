@@ -26,6 +26,7 @@ _REQUIRED = (
     "_C._functorch.get_interpreter_stack",
     "_C._functorch.maybe_current_level",
     "_C._functorch.pop_dynamic_layer_stack",
+    "_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth",
     "_C._functorch.push_dynamic_layer_stack",
     "_functorch.vmap.lazy_load_decompositions",
     "library.get_kernel",

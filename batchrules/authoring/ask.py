@@ -12,9 +12,7 @@ from batchrules._torch.dispatcher import OpOverload
 from batchrules._torch.layers import (
     allows_reverse_only_function,
     batch_levels,
-    has_derivative,
     has_values,
-    in_forward_mode,
     is_differentiated,
     records_grad,
     transforms,
@@ -35,9 +33,7 @@ __all__ = [
     "beyond_one_reverse_pass",
     "derivative_order",
     "extremes",
-    "has_derivative",
     "has_values",
-    "in_forward_mode",
     "is_constant",
     "is_differentiated",
     "memory_of",
@@ -65,39 +61,45 @@ def vmaps() -> list[Vmap]:
     return [Vmap(level, size, randomness) for (level, randomness), size in settings]
 
 
-def derivative_order() -> int:
-    """How many of the active transforms differentiate."""
-    return len(_derivatives())
+def derivative_order(*tensors: Tensor | None) -> int:
+    """How many of the active transforms differentiate: a call on ``tensors``, if any are given."""
+    return len(_derivatives(*tensors))
 
 
 def beyond_one_reverse_pass(*tensors: Tensor | None) -> bool:
-    """Whether the active transforms take a forward-mode derivative, or more than one reverse.
+    """Whether those transforms take a forward-mode derivative, or more than one reverse.
 
-    A fused kernel whose only derivative is its backward kernel does not serve those. Given a
-    call's ``tensors``, the answer is no if none of them is differentiated.
+    A fused kernel whose only derivative is its backward kernel does not serve those.
     """
-    return _derivatives() not in ([], ["Grad"]) and (not tensors or has_derivative(*tensors))
+    is_one_pass = _derivatives() in ([], ["Grad"]) and not layers.in_forward_mode()
+    return not is_one_pass and _derivatives(*tensors) not in ([], ["Grad"])
 
 
 def is_constant(*tensors: Tensor | None) -> bool:
     """Whether no transform maps or differentiates a call on these."""
     is_mapped = any(batch_levels(tensor) for tensor in tensors if tensor is not None)
-    return not (is_mapped or has_derivative(*tensors))
+    return not (is_mapped or layers.derivatives(*tensors))
 
 
-def backward_is_differentiated(saved: Tensor) -> bool:
+def backward_is_differentiated(saved: Tensor, *others: Tensor | None) -> bool:
     """Whether a transform differentiates the backward op that got this input of its forward.
 
     ``grad`` is still active while its own backward runs, and does not count; ``vjp`` has ended.
+    Given the op's ``others`` tensors, a transform that concerns none of them does not count either.
     """
-    return derivative_order() > layers.is_from_innermost_grad(saved)
+    is_own = layers.is_from_innermost_grad(saved)
+    if derivative_order() <= is_own and not layers.in_forward_mode():
+        return False
+    levels = layers.derivatives(saved, *others).keys()
+    return not others or bool(levels - {layers.current_level()} if is_own else levels)
 
 
 def tangent_is_differentiated(*tensors: Tensor) -> bool:
-    """Whether a ``jvp`` is active, and an outer transform or plain autograd differentiates it."""
-    orders = _derivatives()
-    is_nested = "Jvp" in orders[1:] or ("Jvp" in orders and plain_autograd_records(*tensors))
-    return is_nested and has_derivative(*tensors)
+    """Whether these have a tangent, which an outer transform or plain autograd differentiates."""
+    if "Jvp" not in transforms():
+        return False
+    orders = _derivatives(*tensors)
+    return "Jvp" in orders[1:] or ("Jvp" in orders and plain_autograd_records(*tensors))
 
 
 def plain_autograd_records(*tensors: Tensor) -> bool:
@@ -129,7 +131,10 @@ def autocast_composites() -> list[OpOverload]:
     return list(filter(dispatcher.is_composite, ops))
 
 
-def _derivatives() -> list[str]:
+def _derivatives(*tensors: Tensor | None) -> list[str]:
+    """Outermost first."""
+    if tensors:
+        return [kind for _, kind in sorted(layers.derivatives(*tensors).items())]
     return [transform for transform in transforms() if transform in ("Grad", "Jvp")]
 
 

@@ -16,12 +16,15 @@ from batchrules.core.registry import Function
 
 def differentiable_backward(formula: Function, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """The rewrite behind ``Family.backward_formula``."""
-    if ask.backward_is_differentiated(args[1]):
-        return formula(*args, **kwargs)
     values = (*args, *kwargs.values())
-    is_recorded = ask.plain_autograd_records(*(x for x in values if isinstance(x, Tensor)))
-    if not (is_recorded and ask.allows_reverse_only_function()):
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    if ask.backward_is_differentiated(args[1], *tensors):
+        return formula(*args, **kwargs)
+    is_recorded = ask.plain_autograd_records(*tensors)
+    if not is_recorded:
         return NotImplemented
+    if not ask.allows_reverse_only_function():
+        return formula(*args, **kwargs)
     fused, unfused = (functools.partial(_call, f, list(kwargs)) for f in (op, formula))
     return _FusedUntilDifferentiated.apply(fused, unfused, *values)
 

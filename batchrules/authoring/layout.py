@@ -2,17 +2,21 @@
 
 from torch import Tensor
 
+from batchrules.core.batched import Batched
 
-def laid_out_like(model: Tensor, result: Tensor) -> Tensor:
+
+def laid_out_like(model: Tensor | Batched, result: Tensor) -> Tensor:
     """``result``, dense, and with its dims in memory in the order of ``model``'s.
 
-    It is copied only if need be. A ``model`` whose order is unknown counts as contiguous.
+    It is copied only if need be. For a ``Batched`` model, ``result`` has the batch first.
     """
-    strides = model.stride()
+    is_batch = isinstance(model, Batched)
+    strides = model.move().stride()[1:] if isinstance(model, Batched) else model.stride()
     if not all(isinstance(stride, int) and stride for stride in strides):
         return result.contiguous()
-    order = sorted(range(model.dim()), key=lambda dim: -strides[dim])
-    back = sorted(range(model.dim()), key=order.__getitem__)
+    by_stride = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    order = [0] * is_batch + [dim + is_batch for dim in by_stride]
     if order == sorted(order):
         return result.contiguous()
+    back = sorted(range(len(order)), key=order.__getitem__)
     return result.permute(order).contiguous().permute(back)

@@ -20,7 +20,9 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
     operands = query, key, value, mask
-    if not (ask.beyond_one_reverse_pass(*operands) and _is_well_formed(*operands)):
+    # A transform of the cotangent alone counts too, since the GPU kernels' backward has no formula.
+    is_wanted = ask.beyond_one_reverse_pass() and ask.derivative_order(*operands)
+    if not (is_wanted and _is_well_formed(*operands)):
         return NotImplemented
     return unfused_attention(*operands, *args, **kwargs)
 

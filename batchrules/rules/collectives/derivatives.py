@@ -80,17 +80,20 @@ class _Communicate(torch.autograd.Function):
     with_op=True,
 )
 def differentiable(op: OpOverload, operands: Tensor | list[Tensor], *options: Any) -> Any:
-    if not ask.derivative_order():
-        return NotImplemented
+    is_coalesced = isinstance(operands, list)
     tensors = operands if isinstance(operands, list) else [operands]
-    results = _Communicate.apply(_Collective(op, options, tensors is operands), *tensors)
-    return list(results) if tensors is operands else results[0]
+    if not (ask.derivative_order() or ask.derivative_order(*tensors)):
+        return NotImplemented
+    if not torch.is_grad_enabled():  # ``apply`` would let the outer levels record all the same.
+        tensors = [tensor.clone() for tensor in tensors]
+    results = _Communicate.apply(_Collective(op, options, is_coalesced), *tensors)
+    return list(results) if is_coalesced else results[0]
 
 
 @family.rewrite(*functional("wait_tensor"), with_op=True)
 def wait_unseen(op: OpOverload, x: Tensor) -> Tensor:
     """Waiting is the identity."""
-    if not ask.derivative_order():
+    if not (ask.derivative_order() or ask.derivative_order(x)):
         return NotImplemented
     op(x.detach())
     return x

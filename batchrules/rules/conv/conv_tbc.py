@@ -6,7 +6,7 @@ The op's own backward adds into gradients that are not batched.
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Family, ask, aten, gradients
+from batchrules.authoring import Family, ask, aten, gradients, map_tensors
 
 family = Family("conv_tbc")
 
@@ -24,7 +24,8 @@ def conv_tbc_backward(
 ) -> tuple[Tensor | None, ...]:
     if not (_is_batched(grad, x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
         return NotImplemented
-    return gradients(_by_conv1d, (x, weight, bias, padding), grad, (True, True, True, False))[:3]
+    found = gradients(_by_conv1d, (x, weight, bias, padding), grad, (True, True, True, False))
+    return map_tensors(Tensor.contiguous, found[:3])
 
 
 def _by_conv1d(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:

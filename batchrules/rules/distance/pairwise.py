@@ -82,6 +82,7 @@ def cdist_with_one_gradient(x1: Tensor, x2: Tensor, p: float, mode: int | None) 
     if (
         not (ask.is_differentiated(x1) or ask.is_differentiated(x2))
         or ask.beyond_one_reverse_pass()
+        or not ask.allows_reverse_only_function()
         or not _are_point_sets(x1, x2)
         or not takes_matmul_path(x1, x2, p, mode)
     ):

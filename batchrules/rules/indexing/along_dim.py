@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, laid_out_like, rehearse
 from batchrules.rules.indexing import whole_rows
 from batchrules.rules.indexing.indices import checked_index, numel, size_along
 from batchrules.rules.indexing.masked import fill_value
@@ -71,6 +71,11 @@ def index_reduce(
     with_op=True,
 )
 def index_fill(op: OpOverload, x: Batched, dim: int, index: Batched, value: Any) -> Batched:
+    filled = _filled(op, x, dim, index, value)
+    return filled if ask.writes(op) else Batched(laid_out_like(x, filled.value))
+
+
+def _filled(op: OpOverload, x: Batched, dim: int, index: Batched, value: Any) -> Batched:
     index = checked_index(index, size_along(x, dim), op, x, dim, index, value, wraps=True)
     target, physical_dim = x.expand(ndim=1), x.physical_dim(dim)
     if index.is_shared and not isinstance(value, Batched):
@@ -93,7 +98,9 @@ def index_fill_as_mask(op: OpOverload, x: Tensor, dim: int, index: Tensor, value
     rehearse(op, Batched(x, None), dim, Batched(index, None), Batched(value, None))
     shape = [size if d == dim % x.dim() else 1 for d, size in enumerate(x.shape)]
     mask = torch.zeros(shape, dtype=torch.bool, device=x.device).index_fill(dim, index, True)
-    return x.masked_fill_(mask, value) if ask.writes(op) else x.masked_fill(mask, value)
+    if ask.writes(op):
+        return x.masked_fill_(mask, value)
+    return laid_out_like(x, x.masked_fill(mask, value))
 
 
 def _along(

@@ -36,7 +36,7 @@ def product(
     slice to slice, and if they do it fails on a batched cotangent. This one has no branch. It
     also serves ``grad`` without vmap, since ``jacrev`` maps over the backward pass only. And
     PyTorch's tangent is zero."""
-    if reduce != "prod" or not _needs_formula(x, src):
+    if reduce != "prod" or not ask.derivative_order(x, src):
         return NotImplemented
     target, places, factors = (Batched(tensor, None) for tensor in (x, index, src))
     size = size_along(target, dim)
@@ -53,13 +53,6 @@ def product(
     return result.clone(memory_format=torch.contiguous_format)
 
 
-def _needs_formula(x: Tensor, src: Tensor) -> bool:
-    if not (x.is_floating_point() or x.is_complex()):
-        return False
-    has_plain_tangent = ask.in_forward_mode() and "Jvp" not in ask.transforms()
-    return has_plain_tangent or ask.has_derivative(x, src)
-
-
 def _multiplied(base: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """The elements of ``base`` are the first factors, as in the kernel, or it might overflow."""
     missing = [0 if d == dim else base.size(d) - size for d, size in enumerate(index.shape)]
@@ -69,7 +62,7 @@ def _multiplied(base: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
         index, src = F.pad(index, padding), F.pad(src, padding, value=1)
     own = torch.arange(base.size(dim), device=index.device).view(-1, *[1] * (base.dim() - dim - 1))
     index, factors = torch.cat([own.expand(base.shape), index], dim), torch.cat([base, src], dim)
-    if ask.derivative_order() == 1 and ask.allows_reverse_only_function():
+    if ask.derivative_order(factors) == 1 and ask.allows_reverse_only_function():
         return _Products.apply(factors, dim, index, base.shape)
     return _by_sorting(factors, dim, index, base.shape)
 
@@ -99,7 +92,7 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         factors, index = ctx.saved_tensors
-        if ask.backward_is_differentiated(factors) or ask.plain_autograd_records(factors):
+        if ask.backward_is_differentiated(factors, index) or ask.plain_autograd_records(factors):
             inputs = factors, ctx.dim, index, grad.shape
             return gradients(_by_sorting, inputs, grad, (True, False, False, False))
         others = _product_of_others(widened(factors), ctx.dim, index, grad.shape)

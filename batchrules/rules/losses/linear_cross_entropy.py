@@ -10,14 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Family
+from batchrules.authoring import Family, ask
 
 family = Family("linear_cross_entropy")
 
 
 @family.rewrite("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
-def row_losses(x: Tensor, *args: Any) -> Tensor:
+def row_losses(x: Tensor, *args: Any) -> Any:
     *operands, ignore_index, chunk_size, _policy, dtype = args
+    if _is_constant(x, *operands):
+        return NotImplemented
     losses, _ = _losses_and_shares(x, *operands, ignore=ignore_index, rows=chunk_size, dtype=dtype)
     return losses.to(x.dtype)
 
@@ -25,7 +27,7 @@ def row_losses(x: Tensor, *args: Any) -> Tensor:
 @family.rewrite("torch_nn::_linear_cross_entropy_batch_chunked")
 def reduced_loss(x: Tensor, *args: Any) -> Any:
     *operands, reduction, ignore_index, label_smoothing, chunk_size, _policy, dtype = args[:10]
-    if label_smoothing:
+    if label_smoothing or _is_constant(x, *operands):
         return NotImplemented
     losses, shares = _losses_and_shares(
         x, *operands, ignore=ignore_index, rows=chunk_size, dtype=dtype
@@ -36,6 +38,11 @@ def reduced_loss(x: Tensor, *args: Any) -> Any:
         loss = loss / shares.sum(0, keepdim=True)
     # The other results are gradients, which only the op's own derivative reads.
     return loss.squeeze(0).to(x.dtype), *(x.new_empty(0) for _ in range(3))
+
+
+def _is_constant(*tensors: Any) -> bool:
+    given = [tensor for tensor in tensors if tensor is not None]
+    return ask.is_constant(*given) and not ask.plain_autograd_records(*given)
 
 
 def _losses_and_shares(

@@ -110,7 +110,8 @@ def no_update(x: Batched, *args: Any) -> Any:
 @family.rule(aten._native_batch_norm_legit_no_training)
 def no_training(x: Batched, *args: Any) -> Any:
     *vectors, momentum, eps = args
-    return _as_more_channels(aten.native_batch_norm.default, x, *vectors, False, momentum, eps)
+    y, *saved = _as_more_channels(aten.native_batch_norm.default, x, *vectors, False, momentum, eps)
+    return y.contiguous(), *saved
 
 
 @family.rule(aten.batch_norm_backward)
@@ -120,7 +121,7 @@ def backward(grad: Batched, x: Batched, *args: Any) -> Any:
         grad.merge(1), x.merge(1), *map_batched(_vector, vectors), update, eps, wanted
     )
     return tuple(
-        Batched.split(gradient, channels, x.batch_size) if is_wanted else None
+        Batched.split(gradient, channels, x.batch_size).contiguous() if is_wanted else None
         for gradient, channels, is_wanted in zip(gradients, (1, 0, 0), wanted, strict=True)
     )
 

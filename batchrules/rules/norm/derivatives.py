@@ -46,7 +46,7 @@ def channel_norm(
 
 def _needs_formula(x: Tensor, *parameters: Tensor | None) -> bool:
     tensors = x, *(parameter for parameter in parameters if parameter is not None)
-    is_nested = ask.derivative_order() > 1 and ask.has_derivative(*tensors)
+    is_nested = ask.derivative_order() > 1 and ask.derivative_order(*tensors) > 0
     is_second_order = is_nested or ask.tangent_is_differentiated(*tensors)
     return is_second_order and not x.is_nested and x.numel() > 0
 

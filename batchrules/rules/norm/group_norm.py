@@ -72,6 +72,7 @@ def keep_the_fused_backward(
     if (
         not any(map(ask.is_differentiated, (x, weight, bias)))
         or ask.beyond_one_reverse_pass()
+        or not ask.allows_reverse_only_function()
         or not _fits(x, weight, bias, *sizes)
     ):
         return NotImplemented

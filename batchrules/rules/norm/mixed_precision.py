@@ -38,7 +38,7 @@ def _is_half(first: Tensor, *args: Any) -> bool:
     when=_is_half,
 )
 def in_float32(op: OpOverload, first: Tensor, *args: Any) -> Any:
-    if not ask.under_vmap():
+    if not ask.under_vmap() or ask.is_constant(first, *(x for x in args if isinstance(x, Tensor))):
         return NotImplemented
     named = named_arguments(op, first, *args)
     parameters = (named.get(name) for name in _PARAMETERS)

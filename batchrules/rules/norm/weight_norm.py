@@ -19,7 +19,7 @@ def differentiable_weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
     """The fused kernel, which serves the first and last dim, has no forward-mode derivative. Its
     second derivative is wrong: that takes the norms for constants."""
     is_fused = v.dim() > 0 and dim in (0, v.dim() - 1) and v.is_floating_point()
-    is_recorded_twice = ask.plain_autograd_records(v, g) and ask.has_derivative(v, g)
+    is_recorded_twice = ask.plain_autograd_records(v, g) and ask.derivative_order(v, g) > 0
     if not (is_fused and (is_recorded_twice or ask.beyond_one_reverse_pass(v, g))):
         return NotImplemented
     return fused(v, g, dim)[0]
@@ -31,7 +31,7 @@ def fused(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     wide, shape = v.to(torch.promote_types(v.dtype, torch.float32)), _one_per_index(v, dim)
     # On the CPU, vector_norm is slow over any dim but the last.
     norms = (wide * wide).sum_to_size(shape).sqrt()
-    return (v * (g.reshape(shape) / norms)).to(v.dtype), norms.reshape(g.shape)
+    return (v * (g.reshape(shape) / norms)).to(v.dtype).contiguous(), norms.reshape(g.shape)
 
 
 @family.per_sample_rule(aten._weight_norm_interface_backward)

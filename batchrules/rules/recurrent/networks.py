@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, map_tensors, without_autocast
+from batchrules.authoring import Family, OpOverload, ask, aten, laid_out_like, map_tensors, without_autocast
 from batchrules.rules.recurrent.cells import GRU, LSTM, Cell, Elman, Tensors, Weights
 from batchrules.rules.recurrent.packing import shared_lengths
 from batchrules.rules.recurrent.scan import scan
@@ -34,7 +34,8 @@ def one_step(
     if ask.is_constant(input, *state, w_ih, w_hh, b_ih, b_hh):
         return NotImplemented
     _check_state(state, input.size(0), w_hh)
-    return _cell_of(op).apply(Weights(w_ih, w_hh, b_ih, b_hh), input, state).state
+    after = _cell_of(op).apply(Weights(w_ih, w_hh, b_ih, b_hh), input, state).state
+    return [laid_out_like(state[0], after[0])] if op is aten.gru_cell.default else after
 
 
 @family.rewrite(

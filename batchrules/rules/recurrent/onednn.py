@@ -60,12 +60,16 @@ def lstm_layer_backward(
     hidden_size: int,
     num_layers: int,
     has_biases: bool,
-    *_: Any,
+    *rest: Any,
 ) -> Sequence[Tensor]:
     """The kernel sums weight gradients over its batch, so run the layer anew and pull back.
 
     Like the kernel, this works in float32 whatever the operands' dtype.
     """
+    operands = input, w_ih, w_hh, b_ih, b_hh, hx, cx, grad_output, grad_hy, grad_cy
+    has_workspace = rest[-1] is not None and rest[-1].numel()
+    if has_workspace and ask.is_constant(*operands):
+        return NotImplemented
     bias = b_ih + b_hh if has_biases else w_hh.new_zeros(w_hh.size(0))
     primals = [tensor.float() for tensor in (input, w_ih, w_hh, bias, hx, cx)]
     results, pull_back = torch.func.vjp(lambda *xs: _layer(reverse, *xs), *primals)[:2]
@@ -90,4 +94,5 @@ def _layer(
     state = [part.reshape(width, w_hh.size(1)) for part in (hx, cx)]
     steps, weights = Steps([width] * length), Weights(w_ih, w_hh, bias)
     rows, hy, cy = run_layer(LSTM(), steps, weights, input.flatten(0, 1), state, reverse)
-    return torch.unflatten(rows, 0, (length, width)), hy.view_as(hx), cy.view_as(cx)
+    output = torch.unflatten(rows, 0, (length, width)).contiguous()
+    return output, hy.view_as(hx), cy.view_as(cx)

@@ -33,7 +33,8 @@ def shared_lengths(op: OpOverload, lengths: Tensor) -> Tensor:
 
 @family.rewrite(aten._pack_padded_sequence, with_op=True)
 def pack(op: OpOverload, padded: Tensor, lengths: Tensor, batch_first: bool) -> Sequence[Tensor]:
-    if not padded.numel():
+    is_wrapped = len(list(peel(lengths))) > 1
+    if not padded.numel() or (ask.is_constant(padded) and not is_wrapped):
         return NotImplemented
     lengths, grid = shared_lengths(op, lengths), padded.shape[:2]
     with outside_transforms():

@@ -26,7 +26,7 @@ def scan_in_place(op: OpOverload, x: Batched, dim: int, *, dtype: torch.dtype | 
 def cumprod_backward(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Tensor:
     if x.numel() <= 1 or x.size(dim) == 1:
         return grad
-    if not (ask.backward_is_differentiated(x) or ask.plain_autograd_records(x)):
+    if not (ask.backward_is_differentiated(x, products) or ask.plain_autograd_records(x)):
         return _gradient_at_zeros(grad, x, dim, products)
 
     def by_division(x: Tensor, chosen: Tensor | None) -> Tensor:

@@ -53,7 +53,7 @@ def renorm(op: OpOverload, x: Batched, p: float, dim: int, limit: float) -> Batc
     batch, kept = x.move(), x.physical_dim(dim)
     others = [other for other in _reduced(x, None) if other != kept]
     if op is aten.renorm.default:
-        return Batched((batch * _shrinkage(batch, p, others, limit)).to(x.dtype))
+        return Batched((batch * _shrinkage(batch, p, others, limit)).to(x.dtype)).contiguous()
     # The norm's derivative needs the values that are about to be overwritten.
     before = batch.clone() if ask.records_grad(batch) else batch
     return Batched(batch.mul_(_shrinkage(before, p, others, limit)))

@@ -47,7 +47,8 @@ def quantiles_per_slice(
 ) -> Any:
     """The op has no form with a ``q`` per row, and branches on its values. It also interpolates
     in place, into a tangent that may not be batched."""
-    if not (ask.batch_levels(q) or {"Vmap", "Jvp"} <= set(ask.transforms())):
+    has_tangent = {"Vmap", "Jvp"} <= set(ask.transforms()) and ask.derivative_order(x, q)
+    if not (ask.batch_levels(q) or has_tangent):
         return NotImplemented
     sample = Batched(x, None), Batched(q, None)
     shape = rehearse(op, *sample, dim, keepdim, interpolation=interpolation).shape

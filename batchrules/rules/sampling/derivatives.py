@@ -42,7 +42,7 @@ def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Ten
         return NotImplemented
     if not _is_well_formed(op, image, grid, *options[:2]):
         return refuse(op, image, grid, *given)
-    if ask.derivative_order() > 1:
+    if ask.derivative_order() > 1 or "Jvp" not in ask.transforms():
         return interpolate(image, grid, *options)
     if ask.transforms()[-1] != "Jvp":  # The call comes back here when it reaches the jvp.
         return NotImplemented
@@ -74,7 +74,7 @@ def grid_sample_backward(
     """PyTorch's own derivative of the kernel serves plain autograd, but has no forward mode and
     fails under nested vmap."""
     *options, wanted = rest
-    if not ask.backward_is_differentiated(image):
+    if not ask.backward_is_differentiated(image, grid, grad):
         return NotImplemented
     return gradients(lambda x, g: interpolate(x, g, *options), (image, grid), grad, wanted)
 

@@ -85,12 +85,12 @@ def grid_sample_backward(
     if _can_share(image, grid, grad):
         if image.is_shared and not wants_image and not _has_few_images(image):
             rows = backward(grad.merge(_OUTPUT_ROWS), image.value, grid.merge(_GRID_ROWS))[1]
-            return None, Batched.split(rows, _GRID_ROWS, size)
+            return None, Batched.split(rows, _GRID_ROWS, size).contiguous()
         if image.is_shared and not wants_image:
             return None, _image_by_image(lambda x, g, d: backward(d, x, g)[1], image, grid, grad)
         if grid.is_shared and wants_image and not wants_grid and not _idles_threads(image):
             channels = backward(grad.merge(_CHANNELS), _shape_only(image, _CHANNELS), grid.value)[0]
-            return Batched.split(channels, _CHANNELS, size), None
+            return Batched.split(channels, _CHANNELS, size).contiguous(), None
     return merge_first_dim(backward, grad, image, grid)
 
 
