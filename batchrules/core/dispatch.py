@@ -53,6 +53,8 @@ class _Connection:
 _requests: list[_Request] = []
 _connections: dict[tuple[OpOverload, Kind], _Connection] = {}
 _tripwires: dict[str, dispatcher.Tripwire] = {}
+# Called when nothing is installed any more, to remove kernels that live as long as the rules.
+on_uninstall: list[Callable[[], None]] = []
 
 
 def install(exclude: Iterable[OpLike] = ()) -> None:
@@ -89,6 +91,12 @@ def _installed(exclude: Any) -> Iterator[None]:
 
 def is_installed() -> bool:
     return bool(_requests)
+
+
+def install_unless_installed() -> None:
+    with registry.lock:
+        if not _requests:
+            install()
 
 
 def active_entries() -> list[Entry]:
@@ -152,6 +160,8 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
     empty_batch.serve_scalars(bool(requests) and "empty_batches" not in excluded)
     _requests[:] = requests
+    for callback in () if requests else on_uninstall:
+        callback()
 
     after = active_entries()
     if (set(after), names) != before and not keeps_graphs:
