@@ -307,7 +307,9 @@ def accuracy(example):
 
     def error(got, exact):
         pairs = [(y, z) for y, z in zip(got, exact, strict=True) if z.is_floating_point()]
-        errors = [((y - z).nan_to_num(0, 0, 0).norm() / z.nan_to_num(0, 0, 0).norm()) for y, z in pairs]
+        errors = [
+            ((y - z).nan_to_num(0, 0, 0).norm() / z.nan_to_num(0, 0, 0).norm()) for y, z in pairs
+        ]
         return max((float(e) for e in errors if e.isfinite()), default=0)
 
     def attempt(dtype, offset):

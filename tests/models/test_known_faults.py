@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.func import functional_call, grad, vjp
+from torch.func import functional_call, grad, vjp, vmap
+from torch.testing import assert_close
 
 import batchrules
 from tests.helpers import coords, rand
@@ -207,6 +208,15 @@ def test_equals_the_loop(build):
 def test_layer_norm_backward_under_autocast(rows, shape, bias):
     """PyTorch raises a dtype mismatch with bfloat16 activations and float32 weights."""
     norm, x = nn.LayerNorm(shape, bias=bias), torch.randn(*rows, *shape).bfloat16()
+    cotangents = torch.randn(*x.shape, 3).bfloat16()
     with torch.autocast("cpu", dtype=torch.bfloat16):
-        out, pull = vjp(lambda p, x: functional_call(norm, p, (x,)), weights(norm), x)
-    batchrules.check(pull, torch.randn(*out.shape, 3).bfloat16(), in_dims=-1)
+        _, pull = vjp(lambda p, x: functional_call(norm, p, (x,)), weights(norm), x)
+    of_weights, of_x = vmap(pull, -1)(cotangents)
+
+    inputs = x.double().requires_grad_(), *norm.double().parameters()
+    out = norm(inputs[0])
+    exact = batchrules.loop(lambda v: torch.autograd.grad(out, inputs, v, retain_graph=True), -1)
+    exact_of_x, *exact_of_weights = exact(cotangents.double())
+    # Each is right to the rounding of its own dtype.
+    assert_close(of_x, exact_of_x.bfloat16())
+    assert_close(list(of_weights.values()), [gradient.float() for gradient in exact_of_weights])

@@ -56,7 +56,9 @@ class Program:
                     shape.insert(dim, vmap.size)
         x, weights = (torch.randn(shape, generator=generator) for shape in shapes[:2])
         if self.values == "zeros":
-            x, weights = (t * (torch.rand(t.shape, generator=generator) > 0.25) for t in (x, weights))
+            x, weights = (
+                t * (torch.rand(t.shape, generator=generator) > 0.25) for t in (x, weights)
+            )
         elif self.values == "infinity":
             x.view(-1)[-1:] = torch.inf
         elif self.values == "offset":

@@ -242,7 +242,9 @@ def attention(x, a):
     is_seen = a.mask(length, length) | torch.eye(length, dtype=torch.bool)
     mask = a.pick(None, is_seen, a.weight(length, length))
     key = a.weight(*heads.shape)
-    return a.ops.attention(heads, key, heads, mask, is_causal=mask is None and a.pick(False, True))[0]
+    return a.ops.attention(heads, key, heads, mask, is_causal=mask is None and a.pick(False, True))[
+        0
+    ]
 
 
 @step

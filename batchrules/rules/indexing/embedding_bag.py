@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import TORCH_RELEASE, Batched, Family, OpOverload, ask, aten, per_sample, require
+from batchrules.authoring import (
+    TORCH_RELEASE,
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    per_sample,
+    require,
+)
 from batchrules.rules.indexing.indices import slice_numbers
 
 family = Family("embedding_bag")

@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, laid_out_like, map_tensors, without_autocast
+from batchrules.authoring import (
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    laid_out_like,
+    map_tensors,
+    without_autocast,
+)
 from batchrules.rules.recurrent.cells import GRU, LSTM, Cell, Elman, Tensors, Weights
 from batchrules.rules.recurrent.packing import shared_lengths
 from batchrules.rules.recurrent.scan import scan

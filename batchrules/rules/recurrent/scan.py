@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, ask, per_sample
+from batchrules.authoring import Batched, ask, peel, per_sample
 from batchrules.rules.recurrent import unrolled
 from batchrules.rules.recurrent.cells import Cell, Tensors, Weights
 from batchrules.rules.recurrent.steps import Steps
@@ -128,8 +128,13 @@ def _retraced_backward(plan: Plan, *tensors: Any) -> Sequence[Any]:
 def _apply(function: Any, plan: Plan, *tensors: Any) -> Any:
     """Under ``grad``, ``apply`` lets the outer levels record even in a ``no_grad`` block."""
     if not torch.is_grad_enabled():
-        tensors = tuple(t if t is None else t.detach() for t in tensors)
+        tensors = tuple(t.detach() if _is_tracked(t) else t for t in tensors)
     return function.apply(plan, *tensors)
+
+
+def _is_tracked(tensor: Tensor | None) -> bool:
+    """Never the cotangents of ``is_grads_batched=True``, which cannot be detached."""
+    return tensor is not None and any(layer.requires_grad for layer in peel(tensor))
 
 
 def _batch(

@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, outside_transforms, peel
-from batchrules.rules.reductions.products import doubling_steps, products_by_doubling, shift, widened
+from batchrules.rules.reductions.products import (
+    doubling_steps,
+    products_by_doubling,
+    shift,
+    widened,
+)
 
 family = Family("scan")
 
