@@ -115,8 +115,13 @@ class _Subject:
 _subject = functools.cache(_Subject)
 
 
+def _as_real(x):
+    return torch.stack([x.real, x.imag]) if x.is_complex() else x
+
+
 def _difference(got, expected):
     try:
+        got, expected = ([*map(_as_real, ys)] for ys in (got, expected))
         wide = [[y.double() if y.is_floating_point() else y for y in ys] for ys in (got, expected)]
         bits = min((torch.finfo(y.dtype).bits for y in got if y.is_floating_point()), default=64)
         tolerance = {64: 1e-7, 32: 1e-4}.get(bits, 5e-2)
@@ -149,6 +154,30 @@ def no_grad(example):
     for position in subject.floats:
         for is_mapped in (False, True):
             yield (position, is_mapped), functools.partial(attempt, position, is_mapped)
+
+
+@probe
+def formulas(example):
+    """Zeros or tiny values in one slice change no bit of another's result or gradient."""
+    subject = _subject(example, 2 * SMALL)
+
+    def attempt(position, function, value):
+        batches = subject.batches()
+        with _reference():  # The op may lack the gradient, or refuse such values.
+            before = vmap(function)(*batches)
+            batches[position][0].view(-1)[::3] = value
+            after = vmap(function)(*batches)
+        pairs = zip(before, after, strict=True)
+        is_same = all(y[1].double().allclose(z[1].double(), 0, 0, True) for y, z in pairs)
+        return not is_same and "wrong: the other slice changed"
+
+    def loss(*tensors):
+        return sum(y.sin().sum() for y in subject(*tensors) if y.is_floating_point())
+
+    for position in subject.floats[:2]:
+        for name, function in (("values", subject), ("gradients", grad(loss, (position,)))):
+            for value in (0, 1e-6):
+                yield (position, name, value), functools.partial(attempt, position, function, value)
 
 
 @probe
@@ -330,7 +359,8 @@ def accuracy(example):
 
 @probe
 def memory(example):
-    """With any one operand shared, or all strided, vmap holds little more than the loop."""
+    """With any one operand shared, or all strided, vmap holds about what all calls of the loop
+    would hold at once. So it copies no shared operand for each slice."""
     subject, size = _subject(example, _MEDIUM), 16
 
     def attempt(shared, arrange):
@@ -338,10 +368,11 @@ def memory(example):
         pairs = zip(subject.tensors, dims, strict=True)
         args = [x if dim is None else arrange(torch.stack([x] * size), 1) for x, dim in pairs]
         with _reference():
-            looped = peak_bytes(lambda: loop(subject, dims)(*args))
+            first = [x if dim is None else x[0] for x, dim in zip(args, dims, strict=True)]
+            looped = size * peak_bytes(lambda: subject(*first))
         ours = peak_bytes(lambda: vmap(subject, dims)(*args))
         given = sum(x.nbytes for x in args)
-        return ours > 4 * (looped + given) and f"holds {ours} bytes, and the loop {looped}"
+        return ours > 4 * (looped + given) and f"holds {ours} bytes, not {looped}"
 
     yield "strided", functools.partial(attempt, None, _column_major)
     for shared in range(min(len(subject.tensors), 3) * (len(subject.tensors) > 1)):
@@ -361,6 +392,38 @@ def tracers(example):
 
     yield "make_fx", functools.partial(attempt, lambda f, xs: make_fx(f)(*xs))
     yield "jit", functools.partial(attempt, lambda f, xs: torch.jit.trace(f, xs, check_trace=False))
+
+
+@probe
+def empty_batches(example):
+    """Around or within another vmap, an empty batch gives the shapes and dtypes of any other."""
+    subject = _subject(example)
+
+    def attempt(sizes):
+        with _reference():
+            results = subject(*subject.tensors)
+        nothing = [x.expand(*sizes, *x.shape).contiguous() for x in subject.tensors]
+        expected = [y.new_empty(*sizes, *y.shape) for y in results]
+        return _difference(vmap(vmap(subject))(*nothing), expected)
+
+    for sizes in ((0, 2), (2, 0)):
+        yield sizes, functools.partial(attempt, sizes)
+
+
+@probe
+def vectorized_hessians(example):
+    """``is_grads_batched=True`` hands a backward the tensors of an older vmap."""
+    subject = _subject(example)
+
+    def attempt(position):
+        function, x = subject.of_one(position, subject.tensors), subject.tensors[position]
+        gradient = grad(lambda x: sum(y.sin().sum() for y in function(x)))
+        with _reference():
+            expected = torch.autograd.functional.jacobian(gradient, x)
+        return _difference([torch.autograd.functional.jacobian(gradient, x, vectorize=True)], [expected])
+
+    for position in subject.floats[: 0 if subject.is_derivative else 1]:
+        yield position, functools.partial(attempt, position)
 
 
 @probe
@@ -386,6 +449,6 @@ def other_tensors(example):
             yield dtype, functools.partial(attempt, cast(dtype))
     for position in subject.floats[: 2 * (len(subject.tensors) > 1)]:
         yield f"sparse {position}", functools.partial(attempt, sparse(position), position)
-    # A backward op trusts its caller with the shapes.
-    if "backward" not in str(example):
+    # These trust their caller with the shapes, and crash in eager mode too.
+    if not any(name in str(example) for name in ("backward", "c10d", "_chunk_cat")):
         yield "0-d", functools.partial(attempt, lambda i, x: x.reshape(2, -1)[:, 0])

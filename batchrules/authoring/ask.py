@@ -35,6 +35,7 @@ __all__ = [
     "beyond_one_reverse_pass",
     "derivative_order",
     "extremes",
+    "has_tangent",
     "has_values",
     "is_constant",
     "is_differentiated",
@@ -75,6 +76,11 @@ def beyond_one_reverse_pass(*tensors: Tensor | None) -> bool:
     """
     is_one_pass = _derivatives() in ([], ["Grad"]) and not layers.in_forward_mode()
     return not is_one_pass and _derivatives(*tensors) not in ([], ["Grad"])
+
+
+def has_tangent(*tensors: Tensor | None) -> bool:
+    """Whether forward mode differentiates a call on these."""
+    return layers.in_forward_mode() and "Jvp" in _derivatives(*tensors)
 
 
 def is_constant(*tensors: Tensor | None) -> bool:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules.core import empty_batch, overlap, promotion, results
+from batchrules.core import empty_batch, overlap, promotion, rare, results
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Entry, Function
 from batchrules.core.signature import Signature, items_at, map_at, signature
@@ -78,19 +78,26 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
 
         if dispatcher.awaits_autocast(keyset):
             return dispatcher.call_autocast(op, keyset, given, given_kwargs)
+        counts = None
         if sig.written:
             _refuse_shared_targets(sig, *wrapped)
             overlap.refuse(sig, *wrapped)
+            counts = rare.write_counts(sig, *wrapped)
 
         keys = layers.keys_below(keep_autocast)
         has_rival_scalar = len(operands) > 1 and promotion.has_rival_scalar(operands)
         is_plain = not (batch_size == 0 or keys.paused_autocast or has_rival_scalar)
         for entry in entries:
-            if is_plain:
-                result = layers.run_below(keys, _function_of(entry), args, kwargs)
-            else:
-                call = (entry, keys, operands, args, kwargs)
-                result = layers.run_below(keys, _call_adapted, call, {})
+            try:
+                if is_plain:
+                    result = layers.run_below(keys, _function_of(entry), args, kwargs)
+                else:
+                    call = (entry, keys, operands, args, kwargs)
+                    result = layers.run_below(keys, _call_adapted, call, {})
+            except RuntimeError as error:
+                if entry.is_ours and rare.is_left_to_pytorch(error, counts, sig, *wrapped):
+                    continue
+                raise
             if result is not NotImplemented:
                 return results.wrap(entry, sig, result, batch_size, level, *wrapped)
         return _delegate(previous, sig, keyset, *wrapped)
@@ -115,8 +122,10 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
         if dispatcher.awaits_autocast(keyset):
             return dispatcher.call_autocast(op, keyset, given, given_kwargs)
         args, kwargs = sig.complete(given, given_kwargs)
+        counts = None
         if sig.written:
             overlap.refuse(sig, args, kwargs)
+            counts = rare.write_counts(sig, args, kwargs)
         running = _running.entries
         for entry in entries:
             if entry in running:  # It is calling its own op.
@@ -124,6 +133,10 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
             try:
                 _running.entries = (*running, entry)
                 result = _function_of(entry)(*args, **kwargs)
+            except RuntimeError as error:
+                if entry.is_ours and rare.is_left_to_pytorch(error, counts, sig, args, kwargs):
+                    continue
+                raise
             finally:
                 _running.entries = running
             if result is not NotImplemented:

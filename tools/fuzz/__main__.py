@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import faulthandler
 import secrets
 import sys
 import time
@@ -21,7 +22,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=2000, help="how many different ones")
     parser.add_argument("--seed", type=int, default=secrets.randbits(31), help="the first seed")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show each, to find a crash")
     options = parser.parse_args()
+    faulthandler.enable()
     torch.set_num_threads(1)
     batchrules.install()
     counts, seen, start = collections.Counter(), set(), time.process_time()
@@ -38,6 +41,8 @@ def main():
         if program in seen or len(seen) == options.programs:
             return
         seen.add(program)
+        if options.verbose:
+            print(program, file=sys.stderr, flush=True)
         try:
             counts[judge(program)] += 1
         except Fault as fault:

@@ -43,8 +43,8 @@ def group_norm(x, groups, weight, bias):
 
 
 def batch_norm(x, mean, var, weight, bias, training):
-    if not training:
-        return F.batch_norm(x, mean, var, weight, bias)
+    if not training:  # The CPU kernel's backward misreads a weight that has a stride.
+        return (x - mean[:, None]) * (weight / (var + 1e-5).sqrt())[:, None] + bias[:, None]
     F.batch_norm(x.detach(), mean, var, training=True)
     return _standardised(x, (0, 2)) * weight[:, None] + bias[:, None]
 

@@ -21,6 +21,11 @@ class Link(NamedTuple):
     # "no_grad", "autocast", or "constant" for a step on tensors that no transform has touched.
     mode: str = "plain"
 
+    @property
+    def stops_only_gradients(self):
+        """Then a tangent is not the transpose of a gradient."""
+        return self.mode == "no_grad" or self.step == "padded_embedding"
+
 
 @dataclass(frozen=True)
 class Program:
@@ -152,8 +157,13 @@ def _decode(choices):
     stack = [transform(0 < level == depth - 1) for level in range(3)][:depth]
     chain = [link() for _ in range(3)][: pick([1, 2, 2, 3])]
     if sum(isinstance(t, Derivative) and t.is_forward for t in stack) > 1:
-        # The reference transposes a gradient for the second tangent, which no_grad would stop.
-        chain = [link._replace(mode=link.mode.replace("no_grad", "plain")) for link in chain]
+        # The reference transposes a gradient for the second tangent.
+        chain = [
+            Link(link.step.removeprefix("padded_"), link.variant)
+            if link.stops_only_gradients
+            else link
+            for link in chain
+        ]
     return Program(
         tuple(chain),
         tuple(stack),

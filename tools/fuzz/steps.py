@@ -340,7 +340,12 @@ def scatter_part(x, a):
 
 @step
 def embedding(x, a):
-    return F.embedding(a.index(x.size(1), 2, 2), x[0], a.pick(None, 0))
+    return F.embedding(a.index(x.size(1), 2, 2), x[0])
+
+
+@step
+def padded_embedding(x, a):
+    return F.embedding(a.index(x.size(1), 2, 2), x[0], padding_idx=0)
 
 
 @step

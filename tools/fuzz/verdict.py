@@ -20,6 +20,8 @@ from tools.served import served
 _TIMES_EAGER, _ROUNDINGS = 8, 8
 _JITTERED_RUNS = 6
 _REFUSALS = (RuntimeError, ValueError, IndexError)
+# A kernel may lack a dtype, or take no strides, as conv_tbc's. A formula need not share that.
+_LIMITS_OF_KERNELS = ("implemented for", "only supports", "view size is not compatible")
 _RULES = Path(batchrules.__file__).parent / "rules"
 
 
@@ -27,7 +29,8 @@ class Verdict(enum.Enum):
     RIGHT = "right"
     ILL_CONDITIONED = "right, as far as eager agrees with itself when its inputs are rounded anew"
     REFUSED = "refused, as in the loop"
-    NO_REFERENCE = "not judged: plain autograd lacks the derivative"
+    NOT_REFUSED = "not judged: the loop refuses it, and neither stock nor the rules do so"
+    NO_REFERENCE = "not judged: the loop lacks a kernel or a derivative"
     STOCK_RAISES = "raises in PyTorch's own code, with or without the rules"
 
 
@@ -80,7 +83,8 @@ class _Trial:
     def _looped(self, ops, floats=None, watch=lambda x: x):
         """None if plain autograd cannot take the derivatives."""
         program = self.program
-        for by_duals in (True,) if program.uses("no_grad") else (True, False):
+        needs_duals = any(link.stops_only_gradients for link in program.chain)
+        for by_duals in (True,) if needs_duals else (True, False):
             with contextlib.suppress(*_REFUSALS):
                 looped = program.looped(program.body(ops, watch), by_duals)
                 return looped(*floats or self.args[:2], self.args[2])
@@ -88,16 +92,19 @@ class _Trial:
 
     def _check_refusal(self, refusal):
         is_empty = any(isinstance(t, Vmap) and not t.size for t in self.program.stack)
-        # A missing kernel for a dtype is a limit of eager's, which a formula need not share.
-        if is_empty or "implemented for" in str(refusal) or "only supports" in str(refusal):
-            return Verdict.REFUSED
-        with contextlib.suppress(*_REFUSALS):
+        if is_empty or any(limit in str(refusal) for limit in _LIMITS_OF_KERNELS):
+            return Verdict.NO_REFERENCE
+        try:
             self._run()
-            with stock(), contextlib.suppress(*_REFUSALS):
+        except _REFUSALS:
+            return Verdict.REFUSED
+        with stock():
+            try:
                 self._run()
-                return Verdict.REFUSED
-            raise Fault(f"not refused, although the loop and stock raise: {refusal}")
-        return Verdict.REFUSED
+            except _REFUSALS as error:
+                if str(error) == str(refusal):
+                    raise Fault(f"not refused, although the loop and stock raise: {error}") from None
+        return Verdict.NOT_REFUSED
 
     def _blame(self, error):
         frames = traceback.extract_tb(error.__traceback__)
@@ -145,9 +152,7 @@ class _Trial:
     def _check_values(self, results, exact):
         program = self.program
         eager = self._looped(FUSED)
-        kinds = [[(y.shape, y.dtype) for y in ys] for ys in (results, eager or results)]
-        if kinds[0] != kinds[1]:
-            raise Fault(f"the results are {kinds[0]}, but {kinds[1]} in the loop")
+        self._check_kinds(results, eager or results)
         # Beyond the first, eager's own derivatives may be wrong, and would excuse too much.
         ops = FUSED if eager and program.order < 2 else FORMULAS
         peers = [eager if ops is FUSED else self._looped(ops) or eager]
@@ -155,6 +160,8 @@ class _Trial:
             return Verdict.NO_REFERENCE
         if self._mismatch(results, exact, peers) is None:
             return Verdict.RIGHT
+        if ops is FORMULAS and eager and self._is_eager_right(exact):
+            peers.append(eager)
         generator = torch.Generator().manual_seed(0)
 
         def jitter(x):
@@ -166,6 +173,21 @@ class _Trial:
         if problem := self._mismatch(results, exact, peers):
             raise Fault(problem)
         return Verdict.ILL_CONDITIONED
+
+    def _check_kinds(self, results, eager):
+        for ours, theirs in zip(results, eager, strict=True):
+            # Eager gives the half-precision result of renorm a float32 tangent.
+            has_renorm = any(link.step == "renorm" for link in self.program.chain)
+            dtypes = theirs.dtype, self.program.dtype if has_renorm else None
+            if ours.shape != theirs.shape or ours.dtype not in dtypes:
+                kinds = [f"{y.dtype}{list(y.shape)}" for y in (ours, theirs)]
+                raise Fault(f"a result is {kinds[0]}, but {kinds[1]} in the loop")
+
+    def _is_eager_right(self, exact):
+        """Whether the fused ops have the right derivatives, so that their error is rounding."""
+        wide = self._looped(FUSED, [x.double() for x in self.args[:2]]) or ()
+        pairs = zip(wide, exact, strict=False)
+        return wide and all(torch.allclose(y, z, 1e-7, 1e-7, equal_nan=True) for y, z in pairs)
 
     def _mismatch(self, results, exact, peers):
         eps = torch.finfo(self.program.rounding).eps

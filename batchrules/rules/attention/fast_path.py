@@ -114,7 +114,7 @@ def _project(inputs: tuple[Tensor, ...], weight: Tensor, bias: Tensor, heads: in
         projected = F.linear(query, weight, bias).chunk(3, -1)
     else:
         projected = tuple(map(F.linear, inputs, weight.chunk(3), bias.chunk(3)))
-    return [x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected]
+    return [x.unflatten(-1, (heads, x.size(-1) // heads)).transpose(1, 2) for x in projected]
 
 
 def _bias(

@@ -40,7 +40,8 @@ class _Padded(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor, padding: Tensor) -> _Padded:
-        padded = tensor.as_subclass(cls)
+        padded = aten.alias(tensor)  # make_fx loses track of what ``as_subclass`` returns.
+        padded.__class__ = cls
         padded.padding = padding
         return padded
 
@@ -79,6 +80,6 @@ def _self_attention(padding: Tensor, *args: Any, **options: Any) -> tuple[Tensor
 def _unpack(out: Tensor, padding: Tensor) -> Tensor:
     """The encoder does not pack where a gradient is recorded, nor where a token follows padding."""
     if ask.records_grad(out):
-        return out.as_subclass(Tensor)
+        return aten.alias(out)
     has_gap = (padding[:, :-1] & ~padding[:, 1:]).any((0, 1), keepdim=True)
     return out.masked_fill((padding & ~has_gap).unsqueeze(-1), 0)

@@ -46,6 +46,7 @@ def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> bo
         x.dim() == weight.dim() == 3
         and 0 not in (*x.shape, *weight.shape)
         and (x.size(2), *bias.shape) == weight.shape[1:]
+        and (x.is_floating_point() or x.is_complex())
         and x.dtype == weight.dtype == bias.dtype
         and x.size(0) + 2 * padding >= weight.size(0)
     )

@@ -107,7 +107,8 @@ def by_patches(grad: Tensor, x: Tensor, window: Window) -> Tensor:
         patches = patches.unfold(3 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
     places, taps = range(3, 3 + axes), range(3 + axes, 3 + 2 * axes)
     columns = patches.permute(0, 2, *taps, 1, *places).flatten(2 + axes).flatten(1, 1 + axes)
-    return (grad.transpose(1, 2).flatten(2) @ columns.mT).unflatten(2, (-1, *window.size))
+    products = grad.transpose(1, 2).flatten(2) @ columns.mT
+    return products.unflatten(2, (products.size(2) // math.prod(window.size), *window.size))
 
 
 def by_shifts(grad: Tensor, x: Tensor, window: Window) -> Tensor:

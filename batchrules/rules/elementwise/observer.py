@@ -33,7 +33,7 @@ def observe_rows(op: OpOverload, x: Batched, *args: Any) -> tuple[Batched, ...]:
             f"vmap: {op.name()} cannot resize the observer's buffers, which must hold {count} "
             "values each. Call the module once outside vmap first."
         )
-    rows = x.expand().reshape(x.batch_size * count, -1)
+    rows = x.expand().reshape(x.batch_size * count, x.shape.numel() // count)
     with contextlib.ExitStack() as stack:
         vectors = (Batched(buffer.move(ndim=1)) for buffer in state)
         merged = [stack.enter_context(merged_for_writing(vector, 0)) for vector in vectors]

@@ -98,9 +98,8 @@ def index_fill_as_mask(op: OpOverload, x: Tensor, dim: int, index: Tensor, value
     rehearse(op, Batched(x, None), dim, Batched(index, None), Batched(value, None))
     shape = [size if d == dim % x.dim() else 1 for d, size in enumerate(x.shape)]
     mask = torch.zeros(shape, dtype=torch.bool, device=x.device).index_fill(dim, index, True)
-    if ask.writes(op):
-        return x.masked_fill_(mask, value)
-    return laid_out_like(x, x.masked_fill(mask, value))
+    filled = torch.where(mask, value.to(x), x)
+    return x.copy_(filled) if ask.writes(op) else laid_out_like(x, filled)
 
 
 def _along(

@@ -26,7 +26,7 @@ def embedding(
     words = flat(indices).expand(indices.batch_size, -1)
     if weight.is_shared:
         rows = aten.embedding(weight.value, words, padding_idx, False, sparse)
-    elif weight.dtype.itemsize == 1:  # gather has no kernel for float8.
+    elif weight.dtype.itemsize == 1 or not weight.dtype.is_signed:  # gather lacks these kernels.
         rows = weight.move()[slice_numbers(weight, 2), words]
     else:
         rows = whole_rows.along(aten.gather.default, weight.move(), 1, words)
@@ -36,7 +36,7 @@ def embedding(
             rows = torch.where(words[..., None] == padding_idx, frozen, rows)
     if is_tracked and scale_grad_by_freq:
         rows = _scaled_by_frequency(rows, words)
-    return Batched(rows.reshape(indices.batch_size, *indices.shape, weight.shape[1]))
+    return Batched(rows.reshape(indices.batch_size, *indices.shape, weight.shape[1])).contiguous()
 
 
 def _scaled_by_frequency(rows: Tensor, words: Tensor) -> Tensor:

@@ -62,7 +62,8 @@ def _multiplied(base: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
         index, src = F.pad(index, padding), F.pad(src, padding, value=1)
     own = torch.arange(base.size(dim), device=index.device).view(-1, *[1] * (base.dim() - dim - 1))
     index, factors = torch.cat([own.expand(base.shape), index], dim), torch.cat([base, src], dim)
-    if ask.derivative_order(factors) == 1 and ask.allows_reverse_only_function():
+    is_one_pass = not ask.beyond_one_reverse_pass(factors)
+    if is_one_pass and "Functionalize" not in ask.transforms():
         return _Products.apply(factors, dim, index, base.shape)
     return _by_sorting(factors, dim, index, base.shape)
 

@@ -29,7 +29,7 @@ def ignored_addend(
         zeros = Batched(zero.expand(addend.shape), None, addend.batch_size)
     else:
         return NotImplemented
-    return per_sample(op, zeros, a, b, alpha=alpha)
+    return per_sample(op, zeros, a, b, alpha=alpha).contiguous()
 
 
 def _scales_integers_by_floats(addend: Tensor, *_: Tensor, **scales: Any) -> bool:

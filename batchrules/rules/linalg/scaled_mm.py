@@ -86,7 +86,7 @@ def _dequantized_product(
     divisor: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    product = (a.float() @ b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+    product = (a.float() @ b.float()) * scale_a.flatten()[:, None] * scale_b.flatten()
     if bias is not None:
         product = product + bias
     if divisor is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from batchrules.authoring import Batched, Family, OpOverload, aten, refuse
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, refuse
 
 family = Family("losses")
 
@@ -37,6 +37,14 @@ def soft_margin_loss(x: Batched, y: Batched, reduction: int) -> Batched:
 def soft_margin_loss_backward(grad: Batched, x: Batched, y: Batched, reduction: int) -> Batched:
     grad = _per_term(grad, x.shape.numel(), reduction)
     return Batched(aten.soft_margin_loss_backward(*_broadcast(grad, x, y), _NONE))
+
+
+@family.rewrite(aten.soft_margin_loss_backward.default)
+def soft_margin_loss_slopes(grad: Tensor, x: Tensor, y: Tensor, reduction: int) -> Tensor:
+    """The kernel has no forward-mode derivative."""
+    if not ask.has_tangent(grad, x, y):
+        return NotImplemented
+    return -y * torch.sigmoid(-y * x) * (grad / x.numel() if reduction == _MEAN else grad)
 
 
 @family.rule(aten.multi_margin_loss)

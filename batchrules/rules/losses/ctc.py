@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, require
@@ -68,8 +69,17 @@ def forward(
     if size == 0:
         no_paths = log_probs.expand().sum(-1, keepdim=True).transpose(1, 2)
         return Batched(no_paths.sum((2, 3))), Batched(no_paths)
+    _, count, classes = log_probs.shape
+    lengths = torch.as_tensor(_merged_lengths(target_lengths, size))
+    _check_targets(targets, lengths, count, classes)
+    is_copied = log_probs.is_shared and count > 1 and 0 <= blank < classes
+    # The backward kernel needs all classes, for it differentiates a softmax too.
+    if is_copied and not ask.records_grad(log_probs.value):
+        longest = (ask.extremes(lengths) or (0, 0))[1]
+        if 0 < longest < classes - 1 and longest <= targets.shape[-1]:
+            labels = _padded(targets, lengths.reshape(size, count), longest).to(log_probs.device)
+            log_probs, targets, blank = *_classes_in_use(log_probs.value, labels, blank), 0
     problem = _merged(log_probs, targets, input_lengths, target_lengths)
-    _check_targets(targets, problem[-1], *log_probs.shape[1:])
     losses, paths = op(*problem, blank, zero_infinity)
     return Batched.split(losses, 0, size), Batched.split(paths, 0, size)
 
@@ -97,17 +107,40 @@ def backward(
 
 
 def _merged(log_probs: Batched, targets: Batched, *lengths: Lengths) -> tuple[Any, ...]:
-    size = log_probs.batch_size
     return (
         log_probs.merge(1),
         targets.merge().contiguous(),  # The kernels misread concatenated targets with a stride.
-        *(x.expand().flatten() if isinstance(x, Batched) else x * int(size) for x in lengths),
+        *(_merged_lengths(x, log_probs.batch_size) for x in lengths),
     )
 
 
-def _check_targets(targets: Batched, lengths: Tensor | list[int], count: int, classes: int) -> None:
+def _merged_lengths(lengths: Lengths, size: int) -> Tensor | list[int]:
+    return lengths.expand().flatten() if isinstance(lengths, Batched) else lengths * int(size)
+
+
+def _padded(targets: Batched, lengths: Tensor, width: int) -> Tensor:
+    labels = targets.expand()
+    if targets.ndim == 2:
+        return labels[..., :width]
+    places = (lengths.cumsum(1) - lengths)[..., None] + torch.arange(width, device=lengths.device)
+    places = places.clamp(0, labels.size(1) - 1).to(labels.device)
+    return labels.gather(1, places.flatten(1)).view(places.shape)
+
+
+def _classes_in_use(log_probs: Tensor, labels: Tensor, blank: int) -> tuple[Batched, Batched]:
+    """For each sequence the blank's column, then its labels', so that no slice copies the rest."""
+    _, count, length = labels.shape
+    columns = F.pad(labels.long().clamp(0, log_probs.size(2) - 1), (1, 0), value=blank)
+    sequences = torch.arange(count, device=labels.device)[:, None]
+    # A label that repeats its neighbour must stay equal to it.
+    is_new = F.pad(labels.diff() != 0, (1, 0), value=True)
+    places = (torch.arange(1, length + 1, device=labels.device) * is_new).cummax(2).values
+    return Batched(log_probs[:, sequences, columns], 1), Batched(places)
+
+
+def _check_targets(targets: Batched, lengths: Tensor, count: int, classes: int) -> None:
     """Refuse what would make the kernels read or write a neighbour's data."""
-    labels, lengths = targets.expand(), torch.as_tensor(lengths)
+    labels = targets.expand()
     if lengths.numel() != targets.batch_size * count or (
         targets.ndim == 2 and targets.shape[0] != count
     ):

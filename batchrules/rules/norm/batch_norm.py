@@ -81,7 +81,7 @@ def _merged(stat: Batched | None, updates: bool) -> Iterator[Tensor | None]:
         return
     rows = stat.expand()
     dense = rows.contiguous()
-    yield dense.view(-1)
+    yield dense.view(dense.numel())
     if updates and not rows.is_contiguous():
         overwrite(rows, dense)
 

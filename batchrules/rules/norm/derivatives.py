@@ -45,10 +45,11 @@ def channel_norm(
 
 
 def _needs_formula(x: Tensor, *parameters: Tensor | None) -> bool:
+    """For a constant ``x``, the mean and the deviation are constants indeed."""
     tensors = x, *(parameter for parameter in parameters if parameter is not None)
-    is_nested = ask.derivative_order() > 1 and ask.derivative_order(*tensors) > 0
-    is_second_order = is_nested or ask.tangent_is_differentiated(*tensors)
-    return is_second_order and not x.is_nested and x.numel() > 0
+    is_second_order = ask.derivative_order() > 1 or ask.tangent_is_differentiated(*tensors)
+    varies = is_second_order and (ask.derivative_order(x) > 0 or ask.plain_autograd_records(x))
+    return varies and ask.derivative_order(*tensors) > 0 and not x.is_nested and x.numel() > 0
 
 
 def _normalize(

@@ -49,7 +49,7 @@ def group_norm_backward(
     count = x.batch_size * images
     x_grad, *per_image = aten.native_group_norm_backward.default(
         *(_as_channels(grad), _as_channels(x)),
-        *(statistic.expand().reshape(1, -1).contiguous() for statistic in (mean, rstd)),
+        *(statistic.expand().flatten()[None].contiguous() for statistic in (mean, rstd)),
         *(_per_image(weight, images), 1, count * channels, pixels, count * groups, output_mask),
     )
     return (
@@ -105,7 +105,8 @@ def _fits(x: Batched | Tensor, weight: Any, bias: Any, *sizes: int) -> bool:
 
 
 def _as_channels(x: Batched) -> Tensor:
-    return x.expand().contiguous().view(1, x.batch_size * x.shape[0] * x.shape[1], -1)
+    channels, pixels = x.batch_size * x.shape[0] * x.shape[1], math.prod(x.shape[2:])
+    return x.expand().contiguous().view(1, channels, pixels)
 
 
 def _per_image(parameter: Batched | None, images: int) -> Tensor | None:

@@ -88,5 +88,5 @@ def _histogram(
     if density:
         totals = totals / totals.sum()
         for axis, along in enumerate(edges):
-            totals = totals / along.diff().view(-1, *[1] * (len(edges) - 1 - axis))
+            totals = totals / along.diff()[(..., *[None] * (len(edges) - 1 - axis))]
     return totals

@@ -65,3 +65,17 @@ def _shrinkage(x: Tensor, p: float, dims: list[int], limit: float) -> Tensor:
     norms = torch.linalg.vector_norm(x, p, dims, keepdim=True, dtype=dtype)
     is_long = norms > limit
     return torch.where(is_long, limit / (norms.where(is_long, 1) + _RENORM_EPSILON), 1)
+
+
+@family.rewrite(
+    aten.renorm.default,
+    aten.renorm_.default,
+    with_op=True,
+    when=lambda x, *_: x.dtype in (torch.float16, torch.bfloat16),
+)
+def renorm_with_tangent(op: OpOverload, x: Tensor, *options: Any) -> Any:
+    """PyTorch gives a half-precision result a float32 tangent."""
+    if not ask.has_tangent(x):
+        return NotImplemented
+    result = x.float().renorm(*options).to(x.dtype)
+    return x.copy_(result) if ask.writes(op) else result

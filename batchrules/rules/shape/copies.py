@@ -68,6 +68,18 @@ def copy(x: Batched, source: Batched, non_blocking: bool) -> Batched:
     return Batched(values.to(x.device, x.dtype, non_blocking, copy=True, memory_format=dense))
 
 
+@family.rewrite(aten.copy_.default, when=lambda *_: ask.transforms()[-1] == "Functionalize")
+def copy_with_derivative(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+    """``functionalize`` turns ``copy_``, with which many rules write, into an op that has no
+    derivative. Adding to -0.0 changes no value, not even the sign of a zero."""
+    is_inexact = x.dtype.itemsize > 1 and (x.is_floating_point() or x.is_complex())
+    is_wanted = ask.records_grad(x, source) or ask.has_tangent(x, source)
+    if not (is_inexact and is_wanted and ask.has_values(x)):
+        return NotImplemented
+    values = source.to(x.device, x.dtype, copy=True)
+    return x.masked_fill_(torch.ones((), dtype=torch.bool, device=x.device), -0.0).add_(values)
+
+
 @family.per_sample_rule(aten.unsafe_split_with_sizes)
 def unsafe_split_with_sizes(x: Tensor, sizes: list[int], dim: int) -> list[Tensor]:
     """Copies, since the caller may write to the parts as if they were no views."""

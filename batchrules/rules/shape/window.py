@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import ask, map_tensors
+from batchrules.authoring import ask, aten, map_tensors
 
 
 def window(source: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -51,7 +51,8 @@ class _Window(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor, link: _Link) -> _Window:
-        window = tensor.as_subclass(cls)
+        window = aten.alias(tensor)  # make_fx loses track of what ``as_subclass`` returns.
+        window.__class__ = cls
         window.link = link
         return window
 

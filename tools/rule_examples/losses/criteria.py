@@ -2,6 +2,7 @@ import torch
 
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
+from tools.rule_examples.differentiated import tangent_of_pullback
 
 NONE, MEAN, SUM = range(3)
 
@@ -23,6 +24,12 @@ def mean(op, n):
 @example(aten.soft_margin_loss_backward)
 def gradient_of_mean(op, n):
     return Call(op, rand(), rand(n, n), rand(n, n).sign(), MEAN)
+
+
+@example(aten.soft_margin_loss_backward)
+def tangent_of_gradient(op, n):
+    labels = rand(n, n).sign()
+    return tangent_of_pullback(lambda x: aten.soft_margin_loss(x, labels), rand(n, n))
 
 
 @example(aten.kl_div)

@@ -2,6 +2,7 @@ import torch
 
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
+from tools.rule_examples.differentiated import tangent_of
 
 
 @example(aten.hash_tensor)
@@ -22,3 +23,8 @@ def whole(op, n):
 @example(aten.renorm, aten.renorm_)
 def some_columns(op, n):
     return Call(op, rand(n, n), 2, 1, 0.8 * n**0.5)
+
+
+@example(aten.renorm, aten.renorm_)
+def tangent_in_half_precision(op, n):
+    return tangent_of(lambda x: op(x.half(), 2, 1, 0.8 * n**0.5), rand(n, n))

@@ -70,6 +70,12 @@ def broadcast_and_cast(op, n):
     return Call(op, rand(n, n), rand(n, dtype=torch.float32))
 
 
+@example(aten.copy_.default)
+def functionalized_gradient(op, n):
+    loss = torch.func.functionalize(lambda x, row: op(x * row[0], row.sin()).square().sum())
+    return Call(torch.func.grad(loss, 1), rand(n, n), rand(n))
+
+
 @example(aten.flatten_dense_tensors)
 def matrix_and_vector(op, n):
     return Call(op, [rand(n, n), rand(n)])

@@ -1,0 +1,31 @@
+"""Sparse operands and rare dtypes, which an op may take although the ops in its rule do not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._torch import values
+from batchrules.core.signature import Signature, items_at
+
+
+def write_counts(sig: Signature, args: list[Any], kwargs: dict[str, Any]) -> list[int | None]:
+    return [values.write_count(t) for t in items_at(sig.written, args, kwargs) if t is not None]
+
+
+def is_left_to_pytorch(
+    error: RuntimeError,
+    counts: list[int | None] | None,
+    sig: Signature,
+    args: list[Any],
+    kwargs: dict[str, Any],
+) -> bool:
+    """Whether a rule failed on such an operand, with its targets still at these ``counts``."""
+    if counts and (None in counts or counts != write_counts(sig, args, kwargs)):
+        return False
+    if isinstance(error, NotImplementedError) and "not implemented for '" in str(error):
+        return True
+    tensors = (t for t in items_at(sig.tensors, args, kwargs) if isinstance(t, Tensor))
+    return any(tensor.layout != torch.strided for tensor in tensors)
