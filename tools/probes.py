@@ -388,7 +388,12 @@ def tracers(example):
         with _reference():
             expected = loop(subject)(*subject.batches(2))
         graph = trace(lambda *xs: tuple(vmap(subject)(*xs)), subject.batches())
-        return _difference(list(graph(*subject.batches(2))), expected)
+        got = list(graph(*subject.batches(2)))
+        if not _difference(got, expected):
+            return None
+        # Some modules compute another function while a tracer records.
+        looped = trace(lambda *xs: tuple(loop(subject)(*xs)), subject.batches(2))
+        return _difference(got, list(looped(*subject.batches(2))))
 
     yield "make_fx", functools.partial(attempt, lambda f, xs: make_fx(f)(*xs))
     yield "jit", functools.partial(attempt, lambda f, xs: torch.jit.trace(f, xs, check_trace=False))
@@ -420,7 +425,9 @@ def vectorized_hessians(example):
         gradient = grad(lambda x: sum(y.sin().sum() for y in function(x)))
         with _reference():
             expected = torch.autograd.functional.jacobian(gradient, x)
-        return _difference([torch.autograd.functional.jacobian(gradient, x, vectorize=True)], [expected])
+        return _difference(
+            [torch.autograd.functional.jacobian(gradient, x, vectorize=True)], [expected]
+        )
 
     for position in subject.floats[: 0 if subject.is_derivative else 1]:
         yield position, functools.partial(attempt, position)

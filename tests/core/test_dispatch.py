@@ -59,6 +59,12 @@ def test_installed_goes_back_to_how_things_were():
     assert not dispatch.active_entries()
 
 
+@pytest.mark.parametrize("decorator", [batchrules.installed, batchrules.installed()])
+def test_installed_decorates_with_or_without_parentheses(decorator):
+    assert decorator(has_rule)(aten._cdist_backward.default)
+    assert not dispatch.active_entries()
+
+
 @pytest.mark.parametrize(
     "name",
     ["distance", "_cdist_backward", "aten::_cdist_backward", aten._cdist_backward],

@@ -155,6 +155,7 @@ def test_delegation_keeps_the_promotion_of_a_python_number(dtype, shape, number)
         (gram, lambda x: Batched(x.move()[1:]), "returned batch size 2 .* the batch size is 3"),
         (gram, lambda x: x.value, "returned a Tensor where a Batched is due"),
         (gram, lambda x: (x, x), "returned 2 results, but the op has 1"),
+        (gram, lambda x: None, "returned None"),
         (pair, lambda x: x, "returned 1 results, but the op has 2"),
     ],
 )

@@ -7,7 +7,7 @@ from torch import nn
 from torch.func import grad, jvp, vjp, vmap
 from torch.testing import assert_close
 
-from batchrules import loop
+from batchrules import loop, sequential
 from tests.harm.helpers import plain_grad
 from tests.helpers import check_refusal, rand
 
@@ -161,3 +161,13 @@ def test_gradient_of_a_tangent_of_solve():
     a, b = rand(3, 3) + 6 * torch.eye(3), rand(3, 1)
     got = grad(lambda a: jvp(lambda b: torch.linalg.solve(a, b), (b,), (b,))[1].sum())(a)
     assert_close(got, plain_grad(lambda a: (a.inverse() @ b).sum(), a.requires_grad_()))
+
+
+def test_sequential_gives_each_slice_its_own_gradient_beside_a_shared_term():
+    def loss(w, x):
+        part = sequential(lambda x: (w * x).sum() if x.sum() > 0 else x.sum())
+        return part(x) + w.square().sum()
+
+    xs = torch.tensor([[1.0, 2], [-1, -1], [-2, -2]])
+    got = vmap(grad(loss), (None, 0), randomness="different")(torch.zeros(2), xs)
+    assert got.tolist() == [[1, 2], [0, 0], [0, 0]]

@@ -76,7 +76,7 @@ class _Trial:
             seen.clear()
             return _note_layout(layouts, y)
 
-        with served() as seen:
+        with served() as seen, _tidy_after_errors():
             results = self.program.transformed(self.program.body(watch=watch))(*args or self.args)
         return results, layouts, is_ours
 
@@ -103,7 +103,9 @@ class _Trial:
                 self._run()
             except _REFUSALS as error:
                 if str(error) == str(refusal):
-                    raise Fault(f"not refused, although the loop and stock raise: {error}") from None
+                    raise Fault(
+                        f"not refused, although the loop and stock raise: {error}"
+                    ) from None
         return Verdict.NOT_REFUSED
 
     def _blame(self, error):
@@ -128,7 +130,7 @@ class _Trial:
                 continue
             if is_ours[index] and not eager <= ours:
                 in_stock = []
-                with stock(), contextlib.suppress(Exception):
+                with stock(), contextlib.suppress(Exception), _tidy_after_errors():
                     watch = functools.partial(_note_layout, in_stock)
                     self.program.transformed(self.program.body(watch=watch))(*self.args)
                 if len(in_stock) > index and (lost := eager & in_stock[index] - ours):
@@ -206,6 +208,19 @@ class _Trial:
                     f"{max(errors[1:]):.3g}, at a scale of {scale:.3g}"
                 )
         return None
+
+
+@contextlib.contextmanager
+def _tidy_after_errors():
+    """PyTorch fails to print a tensor in some of its errors. The traceback then holds a guard, which
+    would change this thread's dispatch keys whenever it is freed."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    try:
+        yield
+    except Exception as error:
+        with torch._C._ForceDispatchKeyGuard(*keys):
+            traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def _note_layout(layouts, y):

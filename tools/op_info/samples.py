@@ -37,6 +37,15 @@ _TRUSTS_ITS_INPUT = (
     "searchsorted",
 )
 
+# The ways to get a temporary for an in-place op to write to. Each treats a tangent differently.
+TEMPORARIES: dict[str, Callable[[Tensor], Tensor]] = {
+    "a clone": Tensor.clone,
+    "a sum": lambda x: x + False,
+    "a product": lambda x: x * True,
+    "a selection": lambda x: torch.where(torch.tensor(True), x, x),
+    "a view of a stack": lambda x: torch.stack([x, x])[1],
+}
+
 
 def name_of(op: OpInfo) -> str:
     return f"{op.name}.{op.variant_test_name}" if op.variant_test_name else op.name
@@ -75,6 +84,7 @@ class Sample:
         batches_all: bool = False,
     ) -> None:
         self.name, self.title, self.call, self._redraw = name, title, call, redraw
+        self.temporary = "a clone"
         self._is_free = [batches_all or not must_be_shared(name, call, t) for t in call.tensors]
         given = list(itertools.compress(call.tensors, self._is_free))
         self.tensors = [tensor.detach() for tensor in given]

@@ -13,7 +13,7 @@ from torch.func import jvp, vjp
 from torch.testing._internal.opinfo.core import OpInfo
 
 from batchrules.testing.layouts import SLICES, dense_copy
-from tools.op_info.samples import Sample, main_dtype
+from tools.op_info.samples import TEMPORARIES, Sample, main_dtype
 
 Function = Callable[..., Sequence[Tensor]]
 # Maps a function over the batch: by vmap on one side of a comparison, by a loop on the other.
@@ -125,7 +125,8 @@ def _pure(sample: Sample) -> Function:
     """The sample's differentiable results, without its writes to the arguments."""
 
     def function(*tensors: Tensor) -> list[Tensor]:
-        results = sample(*(t.clone() if i in sample.written else t for i, t in enumerate(tensors)))
+        copy = TEMPORARIES[sample.temporary]
+        results = sample(*(copy(t) if i in sample.written else t for i, t in enumerate(tensors)))
         return [t for t in results if t.is_floating_point() or t.is_complex()]
 
     return function

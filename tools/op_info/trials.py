@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -14,7 +15,7 @@ from batchrules import loop
 from batchrules._torch import dispatcher
 from batchrules.testing.checks import strided_copy
 from batchrules.testing.layouts import Layout, batchings, build_batch
-from tools.op_info.samples import Sample, samples_of
+from tools.op_info.samples import TEMPORARIES, Sample, samples_of
 from tools.op_info.transforms import Comparison, Function, Transform
 
 Verdict = Literal["wrong", "raised", "looped", "right"]
@@ -49,6 +50,7 @@ def outcomes(
     if transform.derivative:
         samples = [sample for sample in samples if sample.differentiable]
     chosen = _spread(samples, effort.samples, draw)
+    temporaries = itertools.cycle(random.Random(name).sample([*TEMPORARIES], len(TEMPORARIES)))
     for sample in chosen:
         try:
             comparison = transform.compare(sample)
@@ -57,6 +59,8 @@ def outcomes(
         ways = ways_to_batch(comparison, transform.depth)
         count = max(2, effort.batchings // len(chosen))
         for way in ways[:1] + draw.sample(ways[1:], min(count - 1, len(ways[1:]))):
+            if transform.in_place and transform.derivative:
+                sample.temporary = next(temporaries)
             if outcome := judge(sample, comparison, way):
                 yield outcome
 
@@ -121,7 +125,8 @@ class Trial:
 
     def __str__(self) -> str:
         strided = ", non-contiguous" if self.is_strided else ""
-        return f"{self.sample}, in_dims {' of '.join(map(str, self.levels))}{strided}"
+        target = f", written to {self.sample.temporary}" if self.comparison.written else ""
+        return f"{self.sample}, in_dims {' of '.join(map(str, self.levels))}{strided}{target}"
 
     def in_loop(self) -> list[Tensor] | Exception:
         return self._run(self.comparison.expected, loop, self.args)

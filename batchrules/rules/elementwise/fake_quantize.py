@@ -71,7 +71,9 @@ def per_tensor(
         return tuple(map(Batched, op(x.move(), *(p.value for p in parameters), low, high)))
     if low > high or not x.dtype.is_floating_point or any(p.shape.numel() != 1 for p in parameters):
         return refuse(op, x, *parameters, low, high)
-    scales, zero_points, flags = (p.move().detach().flatten()[:, None].to(x.device) for p in parameters)
+    scales, zero_points, flags = (
+        p.move().detach().flatten()[:, None].to(x.device) for p in parameters
+    )
     rows, is_off = _rows(x), flags.int() == 0
     rounded, is_inside = _round(rows.detach(), scales.float(), zero_points.int(), low, high)
     if ask.records_grad(rows):  # The gradient passes straight through the rounding.

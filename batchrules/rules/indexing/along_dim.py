@@ -98,8 +98,9 @@ def index_fill_as_mask(op: OpOverload, x: Tensor, dim: int, index: Tensor, value
     rehearse(op, Batched(x, None), dim, Batched(index, None), Batched(value, None))
     shape = [size if d == dim % x.dim() else 1 for d, size in enumerate(x.shape)]
     mask = torch.zeros(shape, dtype=torch.bool, device=x.device).index_fill(dim, index, True)
-    filled = torch.where(mask, value.to(x), x)
-    return x.copy_(filled) if ask.writes(op) else laid_out_like(x, filled)
+    if ask.writes(op):  # Adding -0.0 changes nothing.
+        return x.index_fill_(dim, index, -0.0).add_(torch.where(mask, value, -0.0).to(x))
+    return laid_out_like(x, torch.where(mask, value.to(x), x))
 
 
 def _along(

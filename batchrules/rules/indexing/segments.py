@@ -81,7 +81,9 @@ def _of_shared_data(
     # What precedes the first segment, or follows the last, goes to a spare one.
     segments = torch.searchsorted(offsets.long(), rows, right=True)[features]
     name, neutral = _REDUCTIONS[reduce]
-    start = data.new_full((size, count + 1, *data.shape[1:]), neutral if initial is None else initial)
+    start = data.new_full(
+        (size, count + 1, *data.shape[1:]), neutral if initial is None else initial
+    )
     shape = size, *data.shape
     reduced = start.scatter_reduce(1, segments.expand(shape), data.expand(shape), name)[:, 1:-1]
     if reduce == "mean":

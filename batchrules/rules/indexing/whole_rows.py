@@ -57,7 +57,9 @@ def by_rows(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args: Any, **kw
     leading, size, width = x.shape[:dim], x.size(dim), x.shape[dim + 1 :].numel()
     starts = torch.arange(0, leading.numel() * size, size, device=x.device)
     numbers = (index + starts.view(*leading, 1)).flatten()
-    rows, *rest = (t.reshape(t.numel() // width, width) if isinstance(t, Tensor) else t for t in (x, *args))
+    rows, *rest = (
+        t.reshape(t.numel() // width, width) if isinstance(t, Tensor) else t for t in (x, *args)
+    )
     if op in _TAKES_ROW_NUMBERS:
         result = _TAKES_ROW_NUMBERS[op](rows, 0, numbers, *rest)
     else:
