@@ -17,6 +17,7 @@ _F: Any = torch._C._functorch
 # What entering a vmap layer turns off, and a rule needs back.
 _SUSPENDED_BY_VMAP = (
     "ADInplaceOrView",
+    "Batched",
     "Conjugate",
     "FuncTorchDynamicLayerFrontMode",
     "FuncTorchGradWrapper",
@@ -162,6 +163,14 @@ def has_values(tensor: Tensor) -> bool:
         return False
     *_, plain = peel(tensor)
     return not (plain.is_meta or torch._subclasses.fake_tensor.is_fake(plain))
+
+
+def enter_vmap(batch_size: int, randomness: str) -> int:
+    return _F._vmap_increment_nesting(batch_size, randomness)
+
+
+def leave_vmap() -> None:
+    _F._vmap_decrement_nesting()
 
 
 class vmap_level:  # noqa: N801

@@ -12,13 +12,17 @@ import torch
 
 from batchrules._torch import interception, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules.core import kernels, promotion
+from batchrules.core import kernels, older_vmap, promotion
 from batchrules.core.registry import Entry
 from batchrules.core.signature import signature
 from batchrules.diagnosis.calls import Call, KernelCall, batched_call, regions, tensors_in
 from batchrules.diagnosis.findings import rows_for
 from batchrules.diagnosis.report import Report
+from batchrules.diagnosis.rows import Row
+from batchrules.diagnosis.runs import rows_for_event
 from batchrules.diagnosis.source_lines import SourceLines
+from batchrules.programs import errors
+from batchrules.programs.events import Event
 
 
 @contextlib.contextmanager
@@ -26,8 +30,9 @@ def explain() -> Iterator[Report]:
     """Report how vmap serves the ops that this thread calls in the ``with`` block.
 
     The report lists the ops that fell back to a loop, the rules that loop or copy a shared operand
-    per slice, and the ops that batchrules served, costliest first. It works with the rules
-    installed or not. The code runs slower meanwhile; the times are those of the kernels alone.
+    per slice, the ops that batchrules served or that raised, and where ``batchrules.vmap`` split
+    or ran again, costliest first. It works with the rules installed or not. The code runs slower
+    meanwhile; an op's time is that of its kernels alone.
     """
     report = Report()
     with contextlib.ExitStack() as undo:
@@ -90,20 +95,28 @@ class _Recorder:
         self.open.stack[-1].kernels.append(KernelCall(op, seconds, inputs, regions(result)))
         return result
 
+    def see_event(self, event: Event) -> None:
+        self._add(rows_for_event(event))
+
     @contextlib.contextmanager
     def recording(self, call: Call) -> Iterator[None]:
         stack = self.open.stack
         stack.append(call)
         try:
             yield
+        except BaseException as error:
+            call.error = errors.summary(error) if isinstance(error, Exception) else ""
+            raise
         finally:
             stack.pop()
             if stack:
                 stack[-1].inner.append(call)
             else:
-                rows = rows_for(call, self.lines)
-                for report in self.reports:
-                    report._add(rows)
+                self._add(rows_for(call, self.lines))
+
+    def _add(self, rows: list[Row]) -> None:
+        for report in self.reports:
+            report._add(rows)
 
 
 def _see_op(op: OpOverload, proceed: Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -120,6 +133,14 @@ def _see_entry(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
     if recorder is None:
         return entry.function(*args, **kwargs)
     return recorder.see_entry(entry, args, kwargs)
+
+
+def _see_older_loop(op: OpOverload, loop: Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
+    recorder = interception.state()
+    if recorder is None:
+        return loop(*args, **kwargs)
+    with recorder.recording(Call(op, is_older_loop=True)):
+        return loop(*args, **kwargs)
 
 
 def _wait_for_accelerator(nested: Any) -> None:
@@ -143,7 +164,8 @@ class _Hooks:
                 self._undo.enter_context(interception.compiling_off())
                 self._kernels = interception.VmapKernels(_see_op)
                 self._undo.callback(self._kernels.remove)
-                kernels.watcher = _see_entry
+                self._undo.enter_context(older_vmap.watched())
+                kernels.watcher, older_vmap.watcher = _see_entry, _see_older_loop
             self._users += 1
             return self._kernels
 
@@ -151,7 +173,7 @@ class _Hooks:
         with self._lock:
             self._users -= 1
             if not self._users:
-                kernels.watcher = None
+                kernels.watcher = older_vmap.watcher = None
                 self._undo.close()
                 del self._kernels
 
