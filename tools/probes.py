@@ -37,7 +37,7 @@ def probe(function):
 
 
 def harm_in(example, name):
-    """What the rules do worse on ``example`` than both the loop and stock, by the probe ``name``."""
+    """What the probe ``name`` finds the rules to do worse than both the loop and stock."""
     with (example.context or contextlib.nullcontext)(), with_fallback(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ours = _findings(example, name)

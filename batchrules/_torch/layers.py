@@ -96,10 +96,9 @@ def derivatives(*tensors: Tensor | None) -> dict[int, str]:
     for layer in (t for tensor in tensors if tensor is not None for t in peel(tensor)):
         level = _F.maybe_get_level(layer) if _F.is_functorch_wrapped_tensor(layer) else 0
         kind = None if level in found else kinds.get(level)
-        if kind == "Grad" and layer.requires_grad and torch.is_grad_enabled():
-            found[level] = kind
-        elif kind == "Jvp" and _has_tangent(layer, level):
-            found[level] = kind
+        is_recorded = kind == "Grad" and layer.requires_grad and torch.is_grad_enabled()
+        if is_recorded or (kind == "Jvp" and _has_tangent(layer, level)):
+            found[level] = kinds[level]
     return found
 
 

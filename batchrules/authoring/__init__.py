@@ -18,6 +18,7 @@ from batchrules.authoring.patterns import (
     per_sample,
 )
 from batchrules.authoring.refusal import refuse, rehearse
+from batchrules.authoring.writing import assign
 from batchrules.core.batched import Batched
 from batchrules.core.empty_batch import on_stand_in
 from batchrules.core.ops import aten, overloads
@@ -29,6 +30,7 @@ __all__ = [
     "Family",
     "OpOverload",
     "ask",
+    "assign",
     "aten",
     "broadcast_batch",
     "decompose",

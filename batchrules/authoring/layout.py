@@ -1,4 +1,4 @@
-"""Giving a result the layout that it has in eager, so that the same views work on it."""
+"""Giving a result the layout that eager's has, on which a later ``view`` may depend."""
 
 from torch import Tensor
 
@@ -12,7 +12,8 @@ def laid_out_like(model: Tensor | Batched, result: Tensor) -> Tensor:
     """
     is_batch = isinstance(model, Batched)
     strides = model.move().stride()[1:] if isinstance(model, Batched) else model.stride()
-    if not all(isinstance(stride, int) and stride for stride in strides):
+    steps = zip(strides, model.shape, strict=True)
+    if not all(isinstance(stride, int) and (stride or size == 1) for stride, size in steps):
         return result.contiguous()
     by_stride = sorted(range(len(strides)), key=lambda dim: -strides[dim])
     order = [0] * is_batch + [dim + is_batch for dim in by_stride]

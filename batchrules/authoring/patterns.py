@@ -13,6 +13,7 @@ from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.authoring.arguments import map_tensors, operands_of
 from batchrules.authoring.refusal import refuse
+from batchrules.authoring.writing import assign
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Function
 from batchrules.core.results import map_batched
@@ -40,7 +41,7 @@ def merged_for_writing(target: Batched, dim: int) -> Iterator[Tensor]:
     apart = target.move(dim)
     (count, size), (outer, inner) = apart.shape[dim : dim + 2], apart.stride()[dim : dim + 2]
     if not (count == 1 or size == 1 or outer == size * inner):
-        apart.copy_(merged.view_as(apart))
+        assign(apart, merged.view_as(apart))
 
 
 def broadcast_batch(op: Function, /, *args: Any, **kwargs: Any) -> Any:

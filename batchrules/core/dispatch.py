@@ -74,7 +74,8 @@ def uninstall() -> None:
 
 def installed(exclude: Iterable[OpLike] | Callable[..., Any] = ()) -> Any:
     """Install for a ``with`` block or a decorated function, then go back to how things were."""
-    if callable(exclude) and not overloads(exclude):  # As a decorator, without parentheses.
+    is_op = isinstance(dispatcher.as_op(exclude), OpOverload | dispatcher.OpOverloadPacket)
+    if callable(exclude) and not is_op:  # As a decorator, without parentheses.
         return _installed(())(exclude)
     return _installed(exclude)
 

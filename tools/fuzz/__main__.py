@@ -44,7 +44,9 @@ def main():
         if options.verbose:
             print(program, file=sys.stderr, flush=True)
         try:
-            counts[judge(program)] += 1
+            counts[verdict := judge(program)] += 1
+            if verdict is Verdict.STOCK_IS_WRONG:
+                print(f"{verdict.value}\n    {program!r}", flush=True)
         except Fault as fault:
             counts[Fault] += 1
             print(f"{fault}\n    {program!r}", flush=True)

@@ -17,6 +17,9 @@ def _power(base, exponent):
 
 
 def cdist(x, y, p, compute_mode=None):
+    if p == 2 and compute_mode == "use_mm_for_euclid_dist":  # It cancels, as the caller has asked.
+        squares = x.square().sum(-1, keepdim=True) + y.square().sum(-1) - 2 * x @ y.mT
+        return _power(squares.clamp(min=0), 0.5)
     differences = x.unsqueeze(-2) - y.unsqueeze(-3)
     if p == 1:
         return differences.abs().sum(-1)

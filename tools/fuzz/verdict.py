@@ -32,6 +32,7 @@ class Verdict(enum.Enum):
     NOT_REFUSED = "not judged: the loop refuses it, and neither stock nor the rules do so"
     NO_REFERENCE = "not judged: the loop lacks a kernel or a derivative"
     STOCK_RAISES = "raises in PyTorch's own code, with or without the rules"
+    STOCK_IS_WRONG = "wrong in PyTorch's own code: it reaches no rule, and stock gives the same"
 
 
 class Fault(AssertionError):
@@ -48,6 +49,7 @@ def judge(program):
 class _Trial:
     def __init__(self, program):
         self.program, self.args = program, program.arguments()
+        self.reached_a_rule = False
 
     def verdict(self):
         program, eager_layouts = self.program, []
@@ -65,7 +67,18 @@ class _Trial:
             return self._blame(error)
         self._check_layouts(layouts, is_ours, eager_layouts)
         self._check_slices_stay_apart(results)
-        return self._check_values(results, exact)
+        try:
+            return self._check_values(results, exact)
+        except Fault:
+            if not self.reached_a_rule and self._is_as_in_stock(results):
+                return Verdict.STOCK_IS_WRONG
+            raise
+
+    def _is_as_in_stock(self, results):
+        with stock(), contextlib.suppress(*_REFUSALS):
+            pairs = zip(results, self._run()[0], strict=True)
+            return all(torch.allclose(y, z, 0, 0, equal_nan=True) for y, z in pairs)
+        return False
 
     def _run(self, args=None):
         """The results; and for each step, its result's layout and whether a rule served it."""
@@ -78,6 +91,7 @@ class _Trial:
 
         with served() as seen, _tidy_after_errors():
             results = self.program.transformed(self.program.body(watch=watch))(*args or self.args)
+        self.reached_a_rule |= any(is_ours) or bool(seen)
         return results, layouts, is_ours
 
     def _looped(self, ops, floats=None, watch=lambda x: x):
@@ -109,18 +123,20 @@ class _Trial:
         return Verdict.NOT_REFUSED
 
     def _blame(self, error):
+        """An error that comes through a rule is PyTorch's only if stock raises the very same."""
         frames = traceback.extract_tb(error.__traceback__)
-        if any(_RULES in Path(frame.filename).parents for frame in frames) or (
+        is_from_rule = any(_RULES in Path(frame.filename).parents for frame in frames) or (
             frames[-1].filename == kernels.__file__ and frames[-1].line.startswith("raise")
-        ):
-            if self._looped(FUSED) is None:
-                return Verdict.NO_REFERENCE
-            raise Fault(f"a rule raised {error!r}") from error
+        )
+        if is_from_rule and self._looped(FUSED) is None:
+            return Verdict.NO_REFERENCE
         with stock():
             try:
                 self._run()
-            except Exception:
-                return Verdict.STOCK_RAISES
+            except Exception as in_stock:
+                if not is_from_rule or str(in_stock) == str(error):
+                    return Verdict.STOCK_RAISES
+                raise Fault(f"a rule raised {error!r}") from error
         raise Fault(f"stock runs this, and the rules make it raise {error!r}") from error
 
     def _check_layouts(self, layouts, is_ours, eager_layouts):
@@ -212,8 +228,8 @@ class _Trial:
 
 @contextlib.contextmanager
 def _tidy_after_errors():
-    """PyTorch fails to print a tensor in some of its errors. The traceback then holds a guard, which
-    would change this thread's dispatch keys whenever it is freed."""
+    """PyTorch fails to print a tensor in some of its errors. The traceback then holds a guard,
+    which would change this thread's dispatch keys whenever it is freed."""
     keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
     try:
         yield

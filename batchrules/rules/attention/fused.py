@@ -16,6 +16,7 @@ from batchrules.authoring import (
     OpOverload,
     ask,
     aten,
+    laid_out_like,
     map_tensors,
     named_arguments,
 )
@@ -81,7 +82,9 @@ def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     results = op(**named)
     first, *rest = map_tensors(unfold, results)
     is_forward = "out" not in named
-    if is_forward and (_has_heads_inside(results[0]) or _has_heads_inside(query.move())):
+    if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
+        first = Batched(laid_out_like(query, first.move()))
+    elif is_forward and (_has_heads_inside(results[0]) or _has_heads_inside(query.move())):
         # Folding may have lost the layout in which callers join the heads with a view.
         first = Batched(first.move().transpose(2, 3).contiguous().transpose(2, 3))
     return first, *rest

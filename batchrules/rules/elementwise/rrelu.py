@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten
+from batchrules.authoring import Family, OpOverload, ask, assign, aten
 
 family = Family("rrelu")
 
@@ -45,5 +45,5 @@ def rrelu_with_noise(
     draws = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=x.device)
     slopes = torch.where(x <= 0, lower + (upper - lower) * draws, 1)
     if noise is not None:
-        noise.copy_(slopes)
+        assign(noise, slopes)
     return x.mul_(slopes) if in_place else x * slopes

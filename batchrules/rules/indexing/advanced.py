@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample, rehearse
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    assign,
+    aten,
+    per_sample,
+    rehearse,
+)
 from batchrules.rules.indexing.indices import common_length
 
 family = Family("indexing")
@@ -78,7 +87,7 @@ def put_under_batched_mask(
         result = _put_with_spare_place(x, indices, first, values, accumulate)
     else:
         return op(x, without_masks(x, indices, _equally_many), values, accumulate, *unsafe)
-    return x.copy_(result) if ask.writes(op) else result
+    return assign(x, result) if ask.writes(op) else result
 
 
 def _put_by_where(x: Tensor, first: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten
+from batchrules.authoring import Batched, Family, OpOverload, ask, assign, aten
 from batchrules.rules.indexing.indices import checked_index, flat, numel, slice_numbers
 
 family = Family("indexing")
@@ -32,7 +32,7 @@ def put(op: OpOverload, x: Batched, index: Batched, source: Batched, accumulate:
         return x
     rows = (rows.scatter_add if accumulate else rows.scatter)(1, places, source_rows)
     result = rows.reshape(x.batch_size, *x.shape)
-    return Batched(x.move().copy_(result) if is_in_place else result)
+    return Batched(assign(x.move(), result) if is_in_place else result)
 
 
 def _is_sparing(x: Batched, index: Batched) -> bool:

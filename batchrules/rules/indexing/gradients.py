@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, gradients
+from batchrules.authoring import Batched, Family, OpOverload, ask, assign, aten, gradients
 from batchrules.rules.indexing import whole_rows
 from batchrules.rules.indexing.indices import checked_index, size_along
 from batchrules.rules.reductions.products import products_by_doubling, widened
@@ -49,7 +49,7 @@ def product(
         base = _multiplied(base, dim % base.dim(), index.long(), src)
     result = base.reshape(x.shape)
     if ask.writes(op):
-        return x.copy_(result)
+        return assign(x, result)
     return result.clone(memory_format=torch.contiguous_format)
 
 

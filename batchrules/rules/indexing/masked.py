@@ -13,6 +13,7 @@ from batchrules.authoring import (
     Family,
     OpOverload,
     ask,
+    assign,
     aten,
     broadcast_batch,
     rehearse,
@@ -29,7 +30,7 @@ def masked_fill(op: OpOverload, x: Batched, mask: Batched, value: Batched) -> An
     if value.is_shared:
         return broadcast_batch(op, x, mask, value)
     filled = broadcast_batch(torch.where, mask, fill_value(value, x), x)
-    return x.move().copy_(filled.value) if op is aten.masked_fill_.Tensor else filled.contiguous()
+    return assign(x.move(), filled.value) if op is aten.masked_fill_.Tensor else filled.contiguous()
 
 
 def fill_value(value: Batched, x: Batched) -> Batched:
@@ -62,7 +63,7 @@ def masked_scatter(op: OpOverload, x: Batched, mask: Batched, source: Batched) -
         mask.move(ndim=len(shape)), taken.view(x.batch_size, *shape), x.move(ndim=len(shape))
     )
     is_in_place = op is aten.masked_scatter_.default
-    return Batched(x.move().copy_(result) if is_in_place else result.contiguous())
+    return Batched(assign(x.move(), result) if is_in_place else result.contiguous())
 
 
 @family.rule(aten.masked_scatter_backward, with_op=True)

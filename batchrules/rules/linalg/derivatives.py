@@ -2,6 +2,8 @@
 
 PyTorch's tangents take the saved LU factors for constants. They are right, but their own
 derivatives are silently wrong. The factorization and the solve, called apart, have all derivatives.
+Under a transform the backward of ``det`` also takes an SVD, whose gradient is NaN if two singular
+values are equal.
 """
 
 from typing import Any
@@ -28,10 +30,20 @@ def solve(op: OpOverload, a: Tensor, b: Tensor, *, left: bool, **options: bool) 
 
 @family.rewrite(aten.linalg_det.default, aten.det.default, with_op=True)
 def det(op: OpOverload, a: Tensor) -> Any:
-    if not (_is_square(a) and ask.tangent_is_differentiated(a)):
+    order = ask.derivative_order(a)
+    if not (_is_square(a) and order and order + ask.plain_autograd_records(a) > 1):
         return NotImplemented
     sign, diagonal = _factors_of_determinant(a)
-    return sign * diagonal.cumprod(-1)[..., -1]
+    is_singular = (diagonal == 0).any(-1)
+    if ask.extremes(is_singular.int()) == (0, 0):
+        return sign * diagonal.cumprod(-1)[..., -1]
+    # The factors of a singular matrix have no derivative. Each formula sees a harmless matrix
+    # in the place of the other's.
+    harmless = torch.arange(1, a.size(-1) + 1, device=a.device).diag().to(a.dtype)
+    chosen = is_singular[..., None, None]
+    sign, diagonal = _factors_of_determinant(harmless.where(chosen, a))
+    by_svd = aten._linalg_det(a.where(chosen, harmless))[0]
+    return by_svd.where(is_singular, sign * diagonal.cumprod(-1)[..., -1])
 
 
 @family.rewrite(aten.linalg_slogdet.default, aten.slogdet.default, aten.logdet, with_op=True)

@@ -11,7 +11,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, outside_transforms, peel
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    assign,
+    aten,
+    outside_transforms,
+    peel,
+)
 from batchrules.rules.reductions.products import (
     doubling_steps,
     products_by_doubling,
@@ -81,7 +90,7 @@ def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
 def cumprod_in_place(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
     if dtype not in (None, x.dtype) or not (_is_inexact(x) and ask.tangent_is_differentiated(x)):
         return NotImplemented
-    return x.copy_(x.clone().cumprod(dim))
+    return assign(x, x.clone().cumprod(dim))
 
 
 def _row_by_row(

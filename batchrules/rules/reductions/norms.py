@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, refuse
+from batchrules.authoring import Batched, Family, OpOverload, ask, assign, aten, refuse
 
 family = Family("reductions")
 
@@ -78,4 +78,4 @@ def renorm_with_tangent(op: OpOverload, x: Tensor, *options: Any) -> Any:
     if not ask.has_tangent(x):
         return NotImplemented
     result = x.float().renorm(*options).to(x.dtype)
-    return x.copy_(result) if ask.writes(op) else result
+    return assign(x, result) if ask.writes(op) else result

@@ -10,6 +10,7 @@ from batchrules.authoring import (
     Family,
     OpOverload,
     ask,
+    assign,
     aten,
     map_batched,
     overloads,
@@ -56,7 +57,15 @@ def fill(x: Batched, value: Batched) -> Batched:
 def fill_(op: OpOverload, x: Batched, value: Batched) -> None:
     if value.ndim:
         return refuse(op, x, value)
-    x.move().copy_(value.move(ndim=x.ndim))
+    assign(x.move(), value.move(ndim=x.ndim))
+
+
+@family.rewrite(aten.fill_.Tensor)
+def fill_with_tangent(x: Tensor, value: Tensor) -> Tensor:
+    """If ``x`` has no tangent yet, PyTorch fills in one that is not batched."""
+    if value.dim() or not (ask.under_vmap() and ask.has_tangent(value)):
+        return NotImplemented
+    return assign(x, value)
 
 
 @family.rule(aten.copy.default)
@@ -66,18 +75,6 @@ def copy(x: Batched, source: Batched, non_blocking: bool) -> Batched:
     values = source.move(ndim=x.ndim).expand(x.batch_size, *x.shape)
     dense = torch.contiguous_format
     return Batched(values.to(x.device, x.dtype, non_blocking, copy=True, memory_format=dense))
-
-
-@family.rewrite(aten.copy_.default, when=lambda *_: ask.transforms()[-1] == "Functionalize")
-def copy_with_derivative(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
-    """``functionalize`` turns ``copy_``, with which many rules write, into an op that has no
-    derivative. Adding to -0.0 changes no value, not even the sign of a zero."""
-    is_inexact = x.dtype.itemsize > 1 and (x.is_floating_point() or x.is_complex())
-    is_wanted = ask.records_grad(x, source) or ask.has_tangent(x, source)
-    if not (is_inexact and is_wanted and ask.has_values(x)):
-        return NotImplemented
-    values = source.to(x.device, x.dtype, copy=True)
-    return x.masked_fill_(torch.ones((), dtype=torch.bool, device=x.device), -0.0).add_(values)
 
 
 @family.per_sample_rule(aten.unsafe_split_with_sizes)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import ask, aten, map_tensors
+from batchrules.authoring import ask, assign, aten, map_tensors, peel
 
 
 def window(source: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class _Link:
     def refresh(self) -> None:
         if self.source_count is None or self.source_count != ask.write_count(self.source):
             with torch.set_grad_enabled(self.records_grad):
-                self.copy.copy_(self.source.index_select(self.dim, self.index))
+                assign(self.copy, self.source.index_select(self.dim, self.index))
             self._note_counts()
 
     def is_written(self) -> bool:
@@ -75,6 +75,9 @@ class _Window(Tensor):
         def call() -> Any:
             for link in links:
                 link.refresh()
+            # Until its grad_fn is read, a view of a refreshed copy passes for a leaf.
+            for layer in (layer for x in tensors if isinstance(x, cls) for layer in peel(x)):
+                _ = layer.grad_fn
             result = func(*args, **kwargs)
             _write_back([link for link in links if link.is_written()])
             # A named tuple or a size holds no views, and would lose its type.

@@ -2,6 +2,7 @@ import torch
 
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
+from tools.rule_examples.differentiated import tangent_of
 
 ARGUMENTS = {
     aten.permute_copy.default: [[2, 0, 1]],
@@ -70,10 +71,9 @@ def broadcast_and_cast(op, n):
     return Call(op, rand(n, n), rand(n, dtype=torch.float32))
 
 
-@example(aten.copy_.default)
-def functionalized_gradient(op, n):
-    loss = torch.func.functionalize(lambda x, row: op(x * row[0], row.sin()).square().sum())
-    return Call(torch.func.grad(loss, 1), rand(n, n), rand(n))
+@example(aten.fill_.Tensor)
+def tangent_of_the_value(op, n):
+    return tangent_of(lambda x, value: op(x * value.detach(), value), rand(n, n), rand())
 
 
 @example(aten.flatten_dense_tensors)
