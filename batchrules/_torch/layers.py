@@ -172,7 +172,7 @@ def leave_vmap() -> None:
     _F._vmap_decrement_nesting()
 
 
-class vmap_level:  # noqa: N801
+class vmap_level:
     """A vmap without its wrapping. Not a generator, which Ctrl-C could leave to finish later."""
 
     def __init__(self, batch_size: int) -> None:

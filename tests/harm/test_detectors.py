@@ -75,7 +75,7 @@ def test_the_probe_of_overlaps_finds_one(monkeypatch):
 
 def test_the_probe_of_vectorized_hessians_finds_a_backward_that_reads_values():
     class Reads(torch.autograd.Function):
-        forward = staticmethod(torch.clone)
+        forward = staticmethod(lambda x: x.clone())
         setup_context = staticmethod(lambda *_: None)
         backward = staticmethod(lambda ctx, grad: grad if grad.sum().item() else 0 * grad)
 

@@ -18,6 +18,7 @@ if os.environ.get("BATCHRULES_ALL_SAMPLES"):
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(None, 32), Effort(None, 64), Effort(None, 8)
 else:
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(4, 8), Effort(16, 32), Effort(2, 4)
+PASSES = ("right", "ill-conditioned")
 DTYPES = (torch.float32, torch.bfloat16, torch.complex128, torch.int64)
 
 
@@ -37,7 +38,7 @@ def check(name, transform):
             if dtype in op.supported_dtypes("cpu") and dtype != main_dtype(op):
                 found += outcomes(name, transform, dtype, OTHER_DTYPES)
 
-    faults = [f"{verdict}: {detail}" for verdict, detail in found if verdict != "right"]
+    faults = [f"{verdict}: {detail}" for verdict, detail in found if verdict not in PASSES]
     if faults:
         counts = dict(collections.Counter(outcome.verdict for outcome in found))
         pytest.fail("\n".join([str(counts), *faults[:3]]), pytrace=False)

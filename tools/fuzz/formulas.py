@@ -9,6 +9,7 @@ import types
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def _power(base, exponent):
@@ -18,7 +19,7 @@ def _power(base, exponent):
 
 def cdist(x, y, p, compute_mode=None):
     if p == 2 and compute_mode == "use_mm_for_euclid_dist":  # It cancels, as the caller has asked.
-        squares = x.square().sum(-1, keepdim=True) + y.square().sum(-1) - 2 * x @ y.mT
+        squares = x.square().sum(-1, keepdim=True) + y.square().sum(-1).unsqueeze(-2) - 2 * x @ y.mT
         return _power(squares.clamp(min=0), 0.5)
     differences = x.unsqueeze(-2) - y.unsqueeze(-3)
     if p == 1:
@@ -68,6 +69,11 @@ def attention(query, key, value, mask, is_causal):
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     weights = (scores - scores.detach().amax(-1, keepdim=True)).exp()
     return weights / weights.sum(-1, keepdim=True) @ value
+
+
+def _math_attention(*args, **kwargs):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*args, **kwargs)
 
 
 def grid_sample(image, grid, padding_mode, align_corners):
@@ -150,4 +156,8 @@ FUSED = types.SimpleNamespace(
     scatter_reduce=torch.scatter_reduce,
     solve=torch.linalg.solve,
     weight_norm=torch._weight_norm,
+)
+# Eager's own ops where those have all derivatives, for programs in which another fused op has not.
+PARTLY_FUSED = types.SimpleNamespace(
+    **vars(FORMULAS) | {"attention": _math_attention, "cumprod": torch.cumprod}
 )

@@ -49,6 +49,10 @@ class Program:
         narrows = self.dtype == torch.float32 and self.uses("autocast")
         return torch.bfloat16 if narrows else self.dtype
 
+    @property
+    def has_empty_batch(self):
+        return any(isinstance(transform, Vmap) and not transform.size for transform in self.stack)
+
     def uses(self, mode):
         return any(link.mode == mode for link in self.chain)
 

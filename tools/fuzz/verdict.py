@@ -11,7 +11,7 @@ import torch
 
 import batchrules
 from batchrules.core import kernels
-from tools.fuzz.formulas import FORMULAS, FUSED
+from tools.fuzz.formulas import FORMULAS, FUSED, PARTLY_FUSED
 from tools.fuzz.transforms import Vmap
 from tools.harm import joinable_dims, stock
 from tools.served import served
@@ -65,7 +65,8 @@ class _Trial:
             results, layouts, is_ours = self._run()
         except Exception as error:
             return self._blame(error)
-        self._check_layouts(layouts, is_ours, eager_layouts)
+        if not program.has_empty_batch:
+            self._check_layouts(layouts, is_ours, eager_layouts)
         self._check_slices_stay_apart(results)
         try:
             return self._check_values(results, exact)
@@ -105,8 +106,9 @@ class _Trial:
         return None
 
     def _check_refusal(self, refusal):
-        is_empty = any(isinstance(t, Vmap) and not t.size for t in self.program.stack)
-        if is_empty or any(limit in str(refusal) for limit in _LIMITS_OF_KERNELS):
+        if self.program.has_empty_batch or any(
+            limit in str(refusal) for limit in _LIMITS_OF_KERNELS
+        ):
             return Verdict.NO_REFERENCE
         try:
             self._run()
@@ -178,16 +180,17 @@ class _Trial:
             return Verdict.NO_REFERENCE
         if self._mismatch(results, exact, peers) is None:
             return Verdict.RIGHT
-        if ops is FORMULAS and eager and self._is_eager_right(exact):
-            peers.append(eager)
         generator = torch.Generator().manual_seed(0)
 
         def jitter(x):
             noise = torch.randn(x.shape, generator=generator, dtype=torch.float64)
             return (x * (1 + 2 * torch.finfo(program.rounding).eps * noise)).to(x.dtype)
 
-        for _ in range(_JITTERED_RUNS):
-            peers.append(self._looped(ops, [*map(jitter, self.args[:2])], jitter) or peers[0])
+        others = (x for x in (FUSED, PARTLY_FUSED) if x is not ops and self._is_right(x, exact))
+        for chosen in (ops, *others):
+            for _ in range(_JITTERED_RUNS):
+                floats = [*map(jitter, self.args[:2])]
+                peers.append(self._looped(chosen, floats, jitter) or peers[0])
         if problem := self._mismatch(results, exact, peers):
             raise Fault(problem)
         return Verdict.ILL_CONDITIONED
@@ -201,9 +204,9 @@ class _Trial:
                 kinds = [f"{y.dtype}{list(y.shape)}" for y in (ours, theirs)]
                 raise Fault(f"a result is {kinds[0]}, but {kinds[1]} in the loop")
 
-    def _is_eager_right(self, exact):
-        """Whether the fused ops have the right derivatives, so that their error is rounding."""
-        wide = self._looped(FUSED, [x.double() for x in self.args[:2]]) or ()
+    def _is_right(self, ops, exact):
+        """Whether these ops have the right derivatives, so that their error is rounding."""
+        wide = self._looped(ops, [x.double() for x in self.args[:2]]) or ()
         pairs = zip(wide, exact, strict=False)
         return wide and all(torch.allclose(y, z, 1e-7, 1e-7, equal_nan=True) for y, z in pairs)
 

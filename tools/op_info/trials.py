@@ -18,11 +18,12 @@ from batchrules.testing.layouts import Layout, batchings, build_batch
 from tools.op_info.samples import TEMPORARIES, Sample, samples_of
 from tools.op_info.transforms import Comparison, Function, Transform
 
-Verdict = Literal["wrong", "raised", "looped", "right"]
+Verdict = Literal["wrong", "raised", "looped", "ill-conditioned", "right"]
 Batching = tuple[tuple[int, ...], list[Layout]]
 
 # Relative to the largest entry, since a sum rounds in proportion to its largest term.
 _TOLERANCES = {16: 4e-2, 32: 1e-4, 64: 1e-9}
+_ROUNDED_RUNS = 16
 _UNINITIALIZED = ("empty_like", "new_empty", "new_empty_strided")
 # These refuse a slice with gaps in a loop too, so their batch dim is outermost in memory.
 _NEEDS_DENSE_SLICES = ("native_group_norm", "view", "view_as", "view_as_complex", "view_copy")
@@ -52,7 +53,11 @@ def outcomes(
     if not transform.may_draw:
         samples = [sample for sample in samples if not sample.is_random]
     chosen = _spread(samples, effort.samples, draw)
-    temporaries = itertools.cycle(random.Random(name).sample([*TEMPORARIES], len(TEMPORARIES)))
+    # PyTorch's backward of a write to a view refuses a shared cotangent, and no rule can reach it.
+    kinds = [
+        kind for kind in TEMPORARIES if transform.derivative == "forward" or "view" not in kind
+    ]
+    temporaries = itertools.cycle(random.Random(name).sample(kinds, len(kinds)))
     for sample in chosen:
         try:
             comparison = transform.compare(sample)
@@ -130,14 +135,14 @@ class Trial:
         target = f", written to {self.sample.temporary}" if self.comparison.written else ""
         return f"{self.sample}, in_dims {' of '.join(map(str, self.levels))}{strided}{target}"
 
-    def in_loop(self) -> list[Tensor] | Exception:
-        return self._run(self.comparison.expected, loop, self.args)
+    def in_loop(self, args: Sequence[Tensor] = ()) -> list[Tensor] | Exception:
+        return self._run(self.comparison.expected, loop, args or self.args)
 
-    def in_vmap(self) -> list[Tensor] | Exception:
+    def in_vmap(self, args: Sequence[Tensor] = ()) -> list[Tensor] | Exception:
         # A random op on an empty tensor draws nothing, yet vmap asks what to do about it.
         may_draw = self.sample.is_random or not all(arg.numel() for arg in self.args)
         vmap = functools.partial(torch.func.vmap, randomness="different" if may_draw else "error")
-        return self._run(self.comparison.actual, self.comparison.vmap or vmap, self.args)
+        return self._run(self.comparison.actual, self.comparison.vmap or vmap, args or self.args)
 
     def against(self, expected: list[Tensor] | Exception) -> Outcome:
         """Whether vmap gives these tensors, or raises this type of exception."""
@@ -154,13 +159,38 @@ class Trial:
         if problem and _difference(
             actual, self._rounded_once(expected), len(self.args), has_values
         ):
-            return Outcome("wrong", f"{self}: {problem}")
+            is_excused = has_values and self._is_ill_conditioned(actual, expected)
+            return Outcome("ill-conditioned" if is_excused else "wrong", f"{self}: {problem}")
         return Outcome("right")
+
+    def _is_ill_conditioned(self, actual: list[Tensor], expected: list[Tensor]) -> bool:
+        """Whether, wherever vmap misses the tolerance, so does the loop on inputs rounded anew."""
+        if _difference(actual, expected, len(self.args), has_values=False):
+            return False
+        tolerance, generator = _tolerance(expected), torch.Generator().manual_seed(0)
+        unexplained = [_misses(*pair, tolerance) for pair in zip(actual, expected, strict=True)]
+        for _ in range(_ROUNDED_RUNS):
+            moved = self.in_loop([_moved(arg, generator) for arg in self.args])
+            if isinstance(moved, Exception):
+                return False
+            for misses, got, wanted in zip(unexplained, moved, expected, strict=True):
+                misses &= ~_misses(got, wanted, tolerance)
+        return not any(map(torch.any, unexplained)) and self._is_right_in_float64()
+
+    def _is_right_in_float64(self) -> bool:
+        """Without this, a jump in the op, such as at a tie, would excuse any value."""
+        got, wanted = self.in_vmap(self._wide_args()), self.in_loop(self._wide_args())
+        if isinstance(got, Exception) or isinstance(wanted, Exception):
+            return False
+        pairs = zip(got, wanted, strict=True)
+        return not any((_misses(x, y, _TOLERANCES[64]) & y.isfinite()).any() for x, y in pairs)
+
+    def _wide_args(self) -> list[Tensor]:
+        return [arg.double() if arg.is_floating_point() else arg for arg in self.args]
 
     def _rounded_once(self, expected: list[Tensor]) -> list[Tensor]:
         """The loop's results by way of float64: in less, it may be the loop that is off."""
-        wide = [arg.double() if arg.is_floating_point() else arg for arg in self.args]
-        exact = self._run(self.comparison.expected, loop, wide)
+        exact = self.in_loop(self._wide_args())
         if isinstance(exact, Exception):
             return expected
         return [t.to(like.dtype) for t, like in zip(exact, expected, strict=True)]
@@ -189,16 +219,37 @@ def _difference(
 ) -> str | None:
     if len(actual) != len(expected):
         return f"{len(actual) - arguments} results, but {len(expected) - arguments} in the loop"
-    inexact = [t.dtype for t in expected if t.is_floating_point() or t.is_complex()]
-    bits = min((torch.finfo(dtype).bits for dtype in inexact), default=64)
     results = len(expected) - arguments
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         label = f"result {index}" if index < results else f"argument {index - results} afterwards"
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
             return f"{label} is {got.dtype}{[*got.shape]}, not {wanted.dtype}{[*wanted.shape]}"
-        if has_values and (problem := _mismatch(got, wanted, _TOLERANCES[max(bits, 16)])):
+        if has_values and (problem := _mismatch(got, wanted, _tolerance(expected))):
             return f"{label}: {problem}"
     return None
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _tolerance(tensors: list[Tensor]) -> float:
+    bits = min((torch.finfo(t.dtype).bits for t in tensors if _is_inexact(t)), default=64)
+    return _TOLERANCES[max(bits, 16)]
+
+
+def _moved(x: Tensor, generator: torch.Generator) -> Tensor:
+    """With the same strides, and each element at most one rounding away."""
+    if not _is_inexact(x):
+        return x
+    steps = torch.randint(-1, 2, x.shape, generator=generator).double()
+    return strided_copy(x).copy_(x + x * steps * torch.finfo(x.dtype).eps)
+
+
+def _misses(got: Tensor, wanted: Tensor, tolerance: float) -> Tensor:
+    got, wanted = (t.detach().to(torch.complex128) for t in (got, wanted))
+    largest = wanted.abs().nan_to_num(nan=0, posinf=0).max().item() if wanted.numel() else 0
+    return ~torch.isclose(got, wanted, tolerance, tolerance * max(largest, 1), equal_nan=True)
 
 
 def _mismatch(got: Tensor, wanted: Tensor, tolerance: float) -> str | None:

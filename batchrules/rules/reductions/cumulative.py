@@ -53,13 +53,15 @@ def cumprod_backward(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Ten
 def _gradient_at_zeros(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Tensor:
     """Eager's formula. It divides up to a row's first zero, and nothing after that matters."""
     is_zero = x == 0
-    quotients = _sums_from_end(grad * products.conj(), dim) / x.conj()
+    sums = _sums_from_end(grad * products.conj(), dim)
     if _holds_nowhere(is_zero):
-        return quotients
+        return sums / x.conj()
+    quotients = sums / x.conj().masked_fill(is_zero, 1)
     zeros_so_far = is_zero.cumsum(dim)
     is_first = is_zero & (zeros_so_far == 1)
     skipping = widened(x.conj()).masked_fill(is_first, 1).cumprod(dim)
-    at_first = (grad * skipping).masked_fill(zeros_so_far != 1, 0).sum(dim, keepdim=True)
+    matters = zeros_so_far == 1
+    at_first = (grad.where(matters, 0) * skipping.where(matters, 0)).sum(dim, keepdim=True)
     return at_first.to(x.dtype).where(is_first, quotients.masked_fill(zeros_so_far > 0, 0))
 
 
