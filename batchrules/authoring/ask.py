@@ -19,6 +19,7 @@ from batchrules._torch.layers import (
     under_vmap,
 )
 from batchrules._torch.layers import is_autocast_on as under_autocast
+from batchrules._torch.values import memory_of, write_count
 from batchrules._torch.values import of_all_slices as all_values
 from batchrules.core.agreement import agreed
 from batchrules.core.ops import overloads
@@ -34,8 +35,11 @@ __all__ = [
     "beyond_one_reverse_pass",
     "derivative_order",
     "extremes",
+    "has_tangent",
     "has_values",
+    "is_constant",
     "is_differentiated",
+    "memory_of",
     "plain_autograd_records",
     "records_grad",
     "tangent_is_differentiated",
@@ -43,6 +47,7 @@ __all__ = [
     "under_autocast",
     "under_vmap",
     "vmaps",
+    "write_count",
     "writes",
 ]
 
@@ -59,31 +64,50 @@ def vmaps() -> list[Vmap]:
     return [Vmap(level, size, randomness) for (level, randomness), size in settings]
 
 
-def derivative_order() -> int:
-    """How many of the active transforms differentiate."""
-    return len(_derivatives())
+def derivative_order(*tensors: Tensor | None) -> int:
+    """How many of the active transforms differentiate: a call on ``tensors``, if any are given."""
+    return len(_derivatives(*tensors))
 
 
-def beyond_one_reverse_pass() -> bool:
-    """Whether the active transforms take a forward-mode derivative, or more than one reverse.
+def beyond_one_reverse_pass(*tensors: Tensor | None) -> bool:
+    """Whether those transforms take a forward-mode derivative, or more than one reverse.
 
     A fused kernel whose only derivative is its backward kernel does not serve those.
     """
-    return _derivatives() not in ([], ["Grad"])
+    is_one_pass = _derivatives() in ([], ["Grad"]) and not layers.in_forward_mode()
+    return not is_one_pass and _derivatives(*tensors) not in ([], ["Grad"])
 
 
-def backward_is_differentiated(saved: Tensor) -> bool:
+def has_tangent(*tensors: Tensor | None) -> bool:
+    """Whether forward mode differentiates a call on these."""
+    return layers.in_forward_mode() and "Jvp" in _derivatives(*tensors)
+
+
+def is_constant(*tensors: Tensor | None) -> bool:
+    """Whether no transform maps or differentiates a call on these."""
+    is_mapped = any(batch_levels(tensor) for tensor in tensors if tensor is not None)
+    return not (is_mapped or layers.derivatives(*tensors))
+
+
+def backward_is_differentiated(saved: Tensor, *others: Tensor | None) -> bool:
     """Whether a transform differentiates the backward op that got this input of its forward.
 
     ``grad`` is still active while its own backward runs, and does not count; ``vjp`` has ended.
+    Given the op's ``others`` tensors, a transform that concerns none of them does not count either.
     """
-    return derivative_order() > layers.is_from_innermost_grad(saved)
+    is_own = layers.is_from_innermost_grad(saved)
+    if derivative_order() <= is_own and not layers.in_forward_mode():
+        return False
+    levels = layers.derivatives(saved, *others).keys()
+    return not others or bool(levels - {layers.current_level()} if is_own else levels)
 
 
-def tangent_is_differentiated(x: Tensor) -> bool:
-    """Whether a ``jvp`` is active, and an outer transform or plain autograd differentiates it."""
-    orders = _derivatives()
-    return "Jvp" in orders[1:] or ("Jvp" in orders and plain_autograd_records(x))
+def tangent_is_differentiated(*tensors: Tensor) -> bool:
+    """Whether these have a tangent, which an outer transform or plain autograd differentiates."""
+    if "Jvp" not in transforms():
+        return False
+    orders = _derivatives(*tensors)
+    return "Jvp" in orders[1:] or ("Jvp" in orders and plain_autograd_records(*tensors))
 
 
 def plain_autograd_records(*tensors: Tensor) -> bool:
@@ -115,7 +139,10 @@ def autocast_composites() -> list[OpOverload]:
     return list(filter(dispatcher.is_composite, ops))
 
 
-def _derivatives() -> list[str]:
+def _derivatives(*tensors: Tensor | None) -> list[str]:
+    """Outermost first."""
+    if tensors:
+        return [kind for _, kind in sorted(layers.derivatives(*tensors).items())]
     return [transform for transform in transforms() if transform in ("Grad", "Jvp")]
 
 
