@@ -9,7 +9,7 @@ from tools.rule_examples import Call
 
 SHAPE = "the results' shapes differ between slices"
 SCALAR = "returns a Python scalar"
-SPARSE = "vmap has no sparse layouts"
+SPARSE = "makes a sparse tensor for each slice, or maps over a compressed one"
 STORAGE = "addresses storage, which the slices share"
 
 

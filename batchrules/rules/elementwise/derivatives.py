@@ -8,7 +8,7 @@ from batchrules.authoring import Family, ask, aten
 family = Family("derivatives")
 
 
-@family.rewrite(aten.hardsigmoid.default, when=lambda x: ask.derivative_order() > 1)
+@family.rewrite(aten.hardsigmoid.default, when=lambda x: ask.derivative_order(x) > 1)
 def hardsigmoid(x: Tensor) -> Tensor:
     if not x.is_floating_point():
         return NotImplemented

@@ -16,16 +16,16 @@ family = Family("derivatives")
 _MEAN = 1
 
 
-def _in_forward_mode(*_: Any) -> bool:
-    return "Jvp" in ask.transforms()
+def _has_tangent(grad: Tensor, x: Tensor, y: Tensor, *_: Any) -> bool:
+    return ask.has_tangent(grad, x, y)
 
 
-@family.rewrite(aten.mse_loss_backward.default, when=_in_forward_mode)
+@family.rewrite(aten.mse_loss_backward.default, when=_has_tangent)
 def mse_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int) -> Tensor:
     return _weighted(2 * (x - y), grad, x, reduction)
 
 
-@family.rewrite(aten.huber_loss_backward.default, when=_in_forward_mode)
+@family.rewrite(aten.huber_loss_backward.default, when=_has_tangent)
 def huber_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int, delta: float) -> Tensor:
     error = x - y
     return _weighted(
@@ -33,7 +33,7 @@ def huber_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int, delt
     )
 
 
-@family.rewrite(aten.smooth_l1_loss_backward.default, when=_in_forward_mode)
+@family.rewrite(aten.smooth_l1_loss_backward.default, when=_has_tangent)
 def smooth_l1_loss_backward(
     grad: Tensor, x: Tensor, y: Tensor, reduction: int, beta: float
 ) -> Tensor:
