@@ -10,6 +10,9 @@ import torch.nn.functional as F
 
 from tools.stand_ins import stand_ins
 
+# N and the heads lie on axes of the launch grid.
+LONGEST_AXIS = 65535
+
 
 def cuda_attention():
     return stand_ins(
@@ -30,6 +33,7 @@ def _flash(q, k, v, dropout_p=0.0, is_causal=False, debug=False, *, scale=None):
 def _flash_backward(
     grad, q, k, v, out, lse, cum_q, cum_k, max_q, max_k, dropout_p, is_causal, seed, _, scale=None
 ):
+    lse = _read_as(lse, torch.empty(lse.shape).stride())
     return _backward(grad, q, k, v, None, out, lse, seed, dropout_p, is_causal, scale)[:3]
 
 
@@ -37,7 +41,7 @@ def _efficient(q, k, v, bias, with_lse, dropout_p=0.0, is_causal=False, *, scale
     _require_aligned(bias, q, k)
     out, lse, seed = _forward(q, k, v, bias, dropout_p, is_causal, scale)
     lse = F.pad(lse, (0, -q.size(2) % 32)) if with_lse else lse[..., :0].clone()
-    return out, lse, seed, seed.clone()
+    return out.transpose(1, 2).contiguous().transpose(1, 2), lse, seed, seed.clone()
 
 
 def _efficient_backward(
@@ -45,6 +49,8 @@ def _efficient_backward(
 ):
     _require_aligned(bias, q, k)
     lse = lse.narrow(2, 0, q.size(2))
+    # The real kernel does this in half precision only.
+    out = _read_as(out, (*out.stride()[:2], out.size(1) * out.size(3), 1))
     *grads, bias_grad = _backward(grad, q, k, v, bias, out, lse, seed, dropout_p, is_causal, scale)
     return *grads, bias_grad if wanted[3] else None
 
@@ -63,6 +69,7 @@ def _cudnn_backward(
 
 def _forward(q, k, v, bias, dropout_p, is_causal, scale):
     _require(all(x.dim() == 4 and x.stride(-1) == 1 for x in (q, k, v)), "4-d, dense rows")
+    _require(max(q.shape[:2]) <= LONGEST_AXIS, "a smaller grid")
     seed = torch.tensor(torch.default_generator.initial_seed())
     scores = _scores(q, k, bias, is_causal, scale)
     kept = scores.softmax(-1) * _dropout(scores, seed, dropout_p)
@@ -71,11 +78,17 @@ def _forward(q, k, v, bias, dropout_p, is_causal, scale):
 
 def _backward(grad, q, k, v, bias, out, lse, seed, dropout_p, is_causal, scale):
     _require(all(x.stride(-1) == 1 for x in (q, k, v, out, lse)), "dense rows")
+    _require(max(q.shape[:2]) <= LONGEST_AXIS, "a smaller grid")
     weights = (_scores(q, k, bias, is_causal, scale) - lse.unsqueeze(-1)).exp()
     dropout = _dropout(weights, seed, dropout_p)
     bias_grad = weights * (grad @ v.mT * dropout - (grad * out).sum(-1, keepdim=True))
     scaled = bias_grad * _scale(q, scale)
     return scaled @ k, scaled.mT @ q, (weights * dropout).mT @ grad, bias_grad
+
+
+def _read_as(x, strides):
+    """What a kernel sees that takes these strides for granted. Past the storage, this raises."""
+    return x.as_strided(x.shape, strides, x.storage_offset())
 
 
 def _scores(q, k, bias, is_causal, scale):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchrules import native
-from batchrules._torch import compile_caches, contiguity, dispatcher, support
+from batchrules._torch import compile_caches, contiguity, cudnn, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.core import kernels, older_vmap, registry, subscripts
 from batchrules.core.ops import OpLike, overloads, suggest
@@ -152,6 +152,7 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
     for name in names - _tripwires.keys():
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
     contiguity.answer_for_channels_last(bool(requests) and "memory_format" not in excluded)
+    cudnn.refuse_wrappers(bool(requests) and "recurrent" not in excluded)
     subscripts.serve(bool(requests) and excluded.isdisjoint(subscripts.FAMILIES))
     if requests and older_vmap.FAMILY not in excluded:
         spared = (item if isinstance(item, str) else item.name() for item in excluded)

@@ -7,6 +7,7 @@ batch goes either into N, or in N's place while N goes into the heads.
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -29,6 +30,8 @@ _PER_HEAD = {"grad_out", "grad_out_", "query", "key", "value", "out", "logsumexp
 _MASKS = {"attn_mask", "attn_bias"}
 # The efficient CUDA kernel takes only a bias whose strides are multiples of this.
 _BIAS_ALIGNMENT = 8
+# The CUDA kernels put N and the heads on axes of the launch grid, which end here.
+_LONGEST_AXIS = 65535
 
 
 @family.rule(
@@ -57,6 +60,9 @@ def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     sizes = (query.batch_size, *query.shape[:2])
     # Dropout's draws follow the layout, so it must be the same forward and backward.
     dim = _BATCH_INTO_N if named["dropout_p"] else _cheaper_fold(sizes, query, key, value, mask)
+    is_launched = "_for_cpu" not in op.name()
+    if is_launched and sizes[1] * sizes[2] > _LONGEST_AXIS:
+        dim = _BATCH_INTO_N
 
     for name, operand in named.items():
         if not isinstance(operand, Batched):
@@ -69,6 +75,11 @@ def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             named[name] = folded.expand(-1, -1, query.shape[2], key.shape[2])
         else:
             named[name] = operand.value
+    # These two take a layout for granted, and read other memory without it.
+    if op is aten._scaled_dot_product_flash_attention_backward.default:
+        named["logsumexp"] = named["logsumexp"].contiguous()
+    elif op is aten._scaled_dot_product_efficient_attention_backward.default:
+        named["out"] = named["out"].transpose(1, 2).contiguous().transpose(1, 2)
     if "compute_log_sumexp" in named:
         named["compute_log_sumexp"] |= ask.records_grad(query.value, key.value, value.value, mask)
 
@@ -78,13 +89,30 @@ def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         outer = sizes[dim]
         return Batched(result.unflatten(dim, (outer, result.size(dim) // outer)))
 
-    results = op(**named)
+    results = _within_grid(op, named) if is_launched else op(**named)
     first, *rest = map_tensors(unfold, results)
     is_forward = "out" not in named
     if is_forward and (_has_heads_inside(results[0]) or _has_heads_inside(query.move())):
         # Folding may have lost the layout in which callers join the heads with a view.
         first = Batched(first.move().transpose(2, 3).contiguous().transpose(2, 3))
     return first, *rest
+
+
+def _within_grid(op: OpOverload, named: dict[str, Any]) -> Any:
+    """One call, or one for each 65535 of N. With dropout those would not share one random state,
+    so there the kernel is left to refuse."""
+    count = named["query"].size(0)
+    if count <= _LONGEST_AXIS or named["dropout_p"]:
+        return op(**named)
+    folded = [name for name in named.keys() & (_PER_HEAD | _MASKS) if named[name] is not None]
+    parts = [
+        op(**named | {name: named[name][start : start + _LONGEST_AXIS] for name in folded})
+        for start in range(0, count, _LONGEST_AXIS)
+    ]
+    return tuple(
+        torch.cat(column) if isinstance(column[0], Tensor) and column[0].dim() >= 3 else column[0]
+        for column in zip(*parts, strict=True)
+    )
 
 
 def _can_fold(named: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ empty batch, fail under nested vmap, and copy a shared operand per slice. ``pdis
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -23,6 +24,9 @@ _MATMUL, _DIRECT = 1, native.distance.DIRECT
 _MOST_DIRECT_ROWS = 25
 # A set of points with fewer numbers than this does not repay the C++ kernels' set-up.
 _FEW_NUMBERS = 32
+# CUDA's backward allocates a number for each pair of points and feature, and counts them in 32
+# bits. A call gets this many, or as many as one slice needs.
+_GPU_BUFFER = 2**26
 
 family.composite(aten.pdist)
 
@@ -60,9 +64,18 @@ def euclidean_dist(x1: Batched, x2: Batched) -> Batched:
 def cdist_backward(grad: Batched, x1: Batched, x2: Batched, p: float, dist: Batched) -> Batched:
     """Rows of x1 are independent, so against a shared x2 the batch is just more rows."""
 
+    is_merged, most = x2.is_shared, max(math.prod(grad.shape) * x1.shape[-1], _GPU_BUFFER)
+
     def backward(grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor) -> Tensor:
         grad, x1, x2, dist = (tensor.contiguous() for tensor in (grad, x1, x2, dist))
-        return aten._cdist_backward(grad, x1, x2, p, dist)
+        buffer = grad.numel() * x1.size(-1)
+        if x1.is_cpu or buffer <= most:
+            return aten._cdist_backward(grad, x1, x2, p, dist)
+        dim = _ROWS if is_merged else 0
+        step = max(grad.size(dim) * most // buffer, 1)
+        grads, rows, dists = (tensor.split(step, dim) for tensor in (grad, x1, dist))
+        others = [x2] * len(rows) if is_merged else x2.split(step)
+        return torch.cat([*map(backward, grads, rows, others, dists)], dim)
 
     if 0 in x1.shape or 0 in x2.shape:  # Here alone, eager does not broadcast the result.
         return Batched(torch.zeros_like(x1.expand()))

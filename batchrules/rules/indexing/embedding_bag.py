@@ -80,7 +80,8 @@ def table_backward(
         _stacked_rows(indices, rows, padding),
         starts,
         bags,
-        bag_size.merge().long().contiguous(),
+        # With include_last_offset, CUDA gives one size more than there are bags.
+        bag_size.expand()[:, : grad.shape[0]].flatten().long().contiguous(),
         _stacked_rows(winners, rows, _NO_PADDING) if mode == _MAX else winners.merge(),
         size * rows,
         False,

@@ -59,7 +59,9 @@ def _as_more_channels(op: OpOverload, x: Batched, *args: Any) -> tuple[Batched, 
     updates = training and momentum != 0
     with _merged(mean, updates) as means, _merged(var, updates) as variances:
         vectors = (*map_batched(_vector, (weight, bias)), means, variances)
-        y, *saved = op(x.merge(1), *vectors, training, momentum, eps)
+        is_native = op is aten.native_batch_norm.default  # The others refuse a strided input.
+        merged = x.merge(1) if is_native else x.merge(1).contiguous()
+        y, *saved = op(merged, *vectors, training, momentum, eps)
     # cuDNN's last result is scratch memory, which PyTorch's backward rule does not read.
     return (
         Batched.split(y, 1, x.batch_size),

@@ -15,6 +15,9 @@ from batchrules.authoring import Batched, Family, OpOverload, ask, aten
 
 family = Family("layer_norm")
 
+# What RMSNorm records on a GPU.
+family.decomposes(aten._fused_rms_norm_backward)
+
 
 def _has_batched_weight(x: Tensor, shape: Sequence[int], weight: Tensor | None, *_: Any) -> bool:
     return weight is not None and bool(ask.batch_levels(weight))

@@ -38,6 +38,17 @@ def batch_norm_backward(*args: Any) -> Any:
     return per_sample(_batch_norm_backward, *args)
 
 
+@family.rule(
+    aten.cudnn_batch_norm_backward,
+    aten.miopen_batch_norm_backward,
+    replaces="takes the saved statistics for constants in the derivative of the weight's gradient",
+)
+def vendor_batch_norm_backward(x: Batched, grad: Batched, weight: Batched, *args: Any) -> Any:
+    """These are for training alone."""
+    *statistics, eps = args[:5]
+    return batch_norm_backward(grad, x, weight, *statistics, True, eps, [True] * 3)
+
+
 def _is_differentiated(x: Batched, weight: Batched | None, output_mask: Sequence[bool]) -> bool:
     if weight is None or not output_mask[1]:
         return False

@@ -190,6 +190,33 @@ def test_cuda_kernels_through_stand_ins(kernel, mask_shape):
 
 
 @cuda_kernels
+@pytest.mark.parametrize("n", [1, 2])
+def test_cuda_kernels_take_batched_cotangents(kernel, n):
+    with cuda_attention():
+        qkv = [x.requires_grad_() for x in inputs([None] * 3, n)]
+        out = kernel(*qkv, torch.zeros(L, S))
+        batchrules.check(
+            lambda v: torch.autograd.grad(out, qkv, v, retain_graph=True), rand(B, *out.shape)
+        )
+
+
+@cuda_kernels
+@pytest.mark.parametrize("in_dims", [(0, 0, 0), (0, None, None)])
+def test_no_merge_passes_the_launch_limit(kernel, in_dims):
+    def attend(q, k, v):
+        return kernel(q, k, v, torch.zeros(L, S))
+
+    shapes = [(2, 1, length, 1) for length in (L, S, S)]
+    pairs = zip(in_dims, shapes, strict=True)
+    args = [rand(*(() if dim is None else (33000,)), *shape) for dim, shape in pairs]
+    ends = [x if dim is None else x[[0, -1]] for x, dim in zip(args, in_dims, strict=True)]
+    with cuda_attention():
+        found = vmap(gradients(attend), in_dims)(*args)
+        expected = batchrules.loop(gradients(attend), in_dims)(*ends)
+    torch.testing.assert_close(tuple(x[[0, -1]] for x in found), expected)
+
+
+@cuda_kernels
 def test_cuda_backward_draws_the_forward_dropout_again(kernel):
     def run(q, k, v):
         out, pull = vjp(lambda v: kernel(q, k, v, torch.zeros(L, S), 0.5), v)

@@ -1,10 +1,8 @@
-import functools
-
 import torch
 
 from batchrules.authoring import aten
+from tools.batch_norm_stand_ins import vendor_batch_norm
 from tools.rule_examples import Call, example, rand
-from tools.stand_ins import stand_ins
 
 
 def operands(n):
@@ -12,16 +10,8 @@ def operands(n):
     return rand(n, 2, n // 2), rand(2), rand(2), rand(2), rand(2).exp()
 
 
-def with_reserve(*args):
-    return *aten.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8)
-
-
 @example(aten.native_batch_norm, aten._native_batch_norm_legit.default)
-@example(aten.cudnn_batch_norm, context=functools.partial(stand_ins, cudnn_batch_norm=with_reserve))
-@example(
-    aten.miopen_batch_norm,
-    context=functools.partial(stand_ins, miopen_batch_norm=aten.native_batch_norm.default),
-)
+@example(aten.cudnn_batch_norm, aten.miopen_batch_norm, context=vendor_batch_norm)
 def training(op, n):
     return Call(op, *operands(n), True, 0.1, 1e-5)
 
@@ -53,3 +43,13 @@ def shared_data(op, n):
     grad, unsaved = rand(*x.shape), x.new_empty(0)
     options = unsaved, unsaved, False, 1e-5, [True] * 3
     return Call(lambda *vectors: op(grad, x, *vectors, *options), weight, mean, var)
+
+
+@example(aten.cudnn_batch_norm_backward, aten.miopen_batch_norm_backward, context=vendor_batch_norm)
+def vendor_backward(op, n):
+    x, weight, *_ = operands(n)
+    reserve = [torch.empty(0, dtype=torch.uint8)] * (op is aten.cudnn_batch_norm_backward.default)
+    grad = rand(*x.shape)
+    centre, scale = x.mean((0, 2)), x.var((0, 2), correction=0).rsqrt()
+    x.requires_grad_()
+    return Call(lambda grad: op(x, grad, weight, None, None, centre, scale, 0.0, *reserve), grad)

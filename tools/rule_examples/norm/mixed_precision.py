@@ -3,8 +3,8 @@ import functools
 import torch
 
 from batchrules.authoring import aten
+from tools.batch_norm_stand_ins import vendor_batch_norm
 from tools.rule_examples import Call, example
-from tools.stand_ins import stand_ins
 
 _EPS = 1e-5
 
@@ -65,15 +65,7 @@ def cotangent(op, n):
     return Call(lambda v: torch.autograd.grad(out, x, v, retain_graph=True), _activations(n))
 
 
-def _cudnn_backward(x, grad, weight, mean, variance, saved_mean, saved_rstd, eps, reserve):
-    statistics = mean, variance, saved_mean, saved_rstd
-    return aten.native_batch_norm_backward(grad, x, weight, *statistics, True, eps, [True] * 3)
-
-
-@example(
-    aten.cudnn_batch_norm_backward,
-    context=functools.partial(stand_ins, cudnn_batch_norm_backward=_cudnn_backward),
-)
+@example(aten.cudnn_batch_norm_backward, context=vendor_batch_norm)
 def cudnn_cotangent(op, n):
     x, weight = _activations(n), _weight(op, n)
     saved = _normalise(aten.native_batch_norm.default, x, weight)[1:]
