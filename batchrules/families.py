@@ -42,6 +42,7 @@ FAMILIES = (
     "pointwise",
     "pooling",
     "pseudoinverse",
+    "random_like",
     "rearrange",
     "recurrent",
     "reductions",

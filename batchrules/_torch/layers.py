@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _SUSPENDED_BY_VMAP = (
     "Functionalize",
     "Negative",
     "PythonTLSSnapshot",
+    "Tracer",
     "ZeroTensor",
 )
 _AUTOGRAD = ("AutogradFunctionality", "AutogradNestedTensor", "AutogradOther")
@@ -78,7 +80,34 @@ def batch_levels(tensor: Tensor) -> set[int]:
 
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether the innermost transform is a ``grad`` that wants this tensor's gradient."""
-    return tensor.requires_grad and _F.maybe_get_level(tensor) == current_level()
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return is_tracked and _F.maybe_get_level(tensor) == current_level()
+
+
+def derivatives(*tensors: Tensor | None) -> dict[int, str]:
+    """The active transforms that differentiate a call on these, by level: "Grad" or "Jvp".
+
+    A tangent from ``torch.autograd.forward_ad`` counts as that of a "Jvp" at level 0.
+    """
+    kinds = {layer.level(): layer.key().name for layer in _F.get_interpreter_stack() or ()}
+    if "Jvp" not in kinds.values() and in_forward_mode():
+        kinds[0] = "Jvp"
+    found: dict[int, str] = {}
+    for layer in (t for tensor in tensors if tensor is not None for t in peel(tensor)):
+        level = _F.maybe_get_level(layer) if _F.is_functorch_wrapped_tensor(layer) else 0
+        kind = None if level in found else kinds.get(level)
+        is_recorded = kind == "Grad" and layer.requires_grad and torch.is_grad_enabled()
+        if is_recorded or (kind == "Jvp" and _has_tangent(layer, level)):
+            found[level] = kinds[level]
+    return found
+
+
+def _has_tangent(tensor: Tensor, level: int) -> bool:
+    """A tangent shows only while its own ``jvp`` is the innermost transform."""
+    if level < (current_level() or 0):
+        return without_innermost(_has_tangent, (tensor, level), {})
+    is_dense = tensor.layout == torch.strided
+    return is_dense and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_from_innermost_grad(tensor: Tensor) -> bool:
@@ -124,9 +153,12 @@ def owns_dense_memory(plain: Tensor) -> bool:
     return is_ordinary and plain.layout == torch.strided and not plain.is_nested
 
 
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+
+
 def has_values(tensor: Tensor) -> bool:
-    """False for the fake and meta tensors that tracing runs on, and while ``make_fx`` records."""
-    if _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None:
+    """False for the fake and meta tensors that tracing runs on, and while a tracer records."""
+    if _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None or is_jit_tracing():
         return False
     *_, plain = peel(tensor)
     is_fake = type(plain) is not Tensor and torch._subclasses.fake_tensor.is_fake(plain)
@@ -141,12 +173,16 @@ def leave_vmap() -> None:
     _F._vmap_decrement_nesting()
 
 
-@contextlib.contextmanager
-def vmap_level(batch_size: int) -> Iterator[int]:
-    level = _F._vmap_increment_nesting(batch_size, "error")
-    try:
-        yield level
-    finally:
+class vmap_level:
+    """A vmap without its wrapping. Not a generator, which Ctrl-C could leave to finish later."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+
+    def __enter__(self) -> int:
+        return _F._vmap_increment_nesting(self.batch_size, "error")
+
+    def __exit__(self, *exception: object) -> None:
         _F._vmap_decrement_nesting()
 
 
@@ -204,11 +240,41 @@ def run_below(
     autocast state, and transforms and ``autograd.Function`` would fail.
     """
     with _C._ForceDispatchKeyGuard(keys.include, keys.exclude):
-        layer = _F.pop_dynamic_layer_stack()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _F.push_dynamic_layer_stack(layer)
+        return without_innermost(function, args, kwargs)
+
+
+def without_innermost(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Call ``function`` with the innermost transform off the stack.
+
+    PyTorch aborts if a layer is lost, and Ctrl-C can raise between any two bytecodes. So one C
+    call both pops the layer and keeps it.
+    """
+    depth = _F.get_dynamic_layer_stack_depth()
+    lifted: list[Any] = []
+    try:
+        lifted.extend(itertools.starmap(_F.pop_dynamic_layer_stack, [()]))
+        result = function(*args, **kwargs)
+        _F.push_dynamic_layer_stack(lifted[0])
+        return result
+    except BaseException:
+        if lifted:  # This also drops the layers that ``function`` had no time to take off.
+            _F.pop_dynamic_layer_stack_and_undo_to_depth(depth - 1)
+            _F.push_dynamic_layer_stack(lifted[0])
+        raise
+
+
+def one_level_down(function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function`` as if outside the innermost transform, a ``grad`` or a ``jvp``."""
+    layer = _F.peek_interpreter_stack()
+    records, pushes = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+    if layer.key() == _F.TransformType.Grad:
+        records &= _F.CGradInterpreterPtr(layer).prevGradMode()
+    else:
+        pushes &= _F.CJvpInterpreterPtr(layer).prevFwdGradMode()
+    with torch.set_grad_enabled(records), torch.autograd.forward_ad._set_fwd_grad_enabled(pushes):
+        return without_innermost(function, args, {})
 
 
 def resumed_autocast(keys: Keys) -> contextlib.AbstractContextManager[Any]:

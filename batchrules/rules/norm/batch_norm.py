@@ -14,6 +14,7 @@ from batchrules.authoring import (
     ask,
     aten,
     map_batched,
+    overwrite,
     per_sample,
     rehearse,
 )
@@ -82,9 +83,9 @@ def _merged(stat: Batched | None, updates: bool) -> Iterator[Tensor | None]:
         return
     rows = stat.expand()
     dense = rows.contiguous()
-    yield dense.view(-1)
+    yield dense.view(dense.numel())
     if updates and not rows.is_contiguous():
-        rows.copy_(dense)
+        overwrite(rows, dense)
 
 
 # The next two declare that they write to the statistics even where they do not, so as rules they
@@ -111,7 +112,8 @@ def no_update(x: Batched, *args: Any) -> Any:
 @family.rule(aten._native_batch_norm_legit_no_training)
 def no_training(x: Batched, *args: Any) -> Any:
     *vectors, momentum, eps = args
-    return _as_more_channels(aten.native_batch_norm.default, x, *vectors, False, momentum, eps)
+    y, *saved = _as_more_channels(aten.native_batch_norm.default, x, *vectors, False, momentum, eps)
+    return y.contiguous(), *saved
 
 
 @family.rule(aten.batch_norm_backward)
@@ -121,7 +123,7 @@ def backward(grad: Batched, x: Batched, *args: Any) -> Any:
         grad.merge(1), x.merge(1), *map_batched(_vector, vectors), update, eps, wanted
     )
     return tuple(
-        Batched.split(gradient, channels, x.batch_size) if is_wanted else None
+        Batched.split(gradient, channels, x.batch_size).contiguous() if is_wanted else None
         for gradient, channels, is_wanted in zip(gradients, (1, 0, 0), wanted, strict=True)
     )
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, refuse
+from batchrules.authoring import Batched, Family, OpOverload, ask, assign, aten, refuse
 
 family = Family("reductions")
 
@@ -53,7 +53,7 @@ def renorm(op: OpOverload, x: Batched, p: float, dim: int, limit: float) -> Batc
     batch, kept = x.move(), x.physical_dim(dim)
     others = [other for other in _reduced(x, None) if other != kept]
     if op is aten.renorm.default:
-        return Batched((batch * _shrinkage(batch, p, others, limit)).to(x.dtype))
+        return Batched((batch * _shrinkage(batch, p, others, limit)).to(x.dtype)).contiguous()
     # The norm's derivative needs the values that are about to be overwritten.
     before = batch.clone() if ask.records_grad(batch) else batch
     return Batched(batch.mul_(_shrinkage(before, p, others, limit)))
@@ -65,3 +65,17 @@ def _shrinkage(x: Tensor, p: float, dims: list[int], limit: float) -> Tensor:
     norms = torch.linalg.vector_norm(x, p, dims, keepdim=True, dtype=dtype)
     is_long = norms > limit
     return torch.where(is_long, limit / (norms.where(is_long, 1) + _RENORM_EPSILON), 1)
+
+
+@family.rewrite(
+    aten.renorm.default,
+    aten.renorm_.default,
+    with_op=True,
+    when=lambda x, *_: x.dtype in (torch.float16, torch.bfloat16),
+)
+def renorm_with_tangent(op: OpOverload, x: Tensor, *options: Any) -> Any:
+    """PyTorch gives a half-precision result a float32 tangent."""
+    if not ask.has_tangent(x):
+        return NotImplemented
+    result = x.float().renorm(*options).to(x.dtype)
+    return assign(x, result) if ask.writes(op) else result
