@@ -382,6 +382,16 @@ empty_batches rule upsample_nearest3d
 empty_batches rule upsample_nearest3d_backward
 empty_batches rule upsample_trilinear3d
 empty_batches rule upsample_trilinear3d_backward
+factored rewrite bilinear
+factored rewrite ger
+factored rewrite index.Tensor
+factored rewrite index_select
+factored rule _embedding_bag_backward
+factored rule bmm
+factored rule convolution_backward
+factored rule embedding_dense_backward
+factored rule mm
+factored rule slice_backward
 fake_quantize rewrite fused_moving_avg_obs_fake_quant
 fake_quantize rule _fake_quantize_learnable_per_channel_affine
 fake_quantize rule _fake_quantize_learnable_per_channel_affine_backward
