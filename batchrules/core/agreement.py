@@ -78,4 +78,6 @@ def _describe(found: list[Any]) -> str:
     counts = Counter(map(repr, found))
     parts = [f"{value} in {count}" for value, count in counts.most_common(_MOST_VALUES_SHOWN)]
     rest = len(counts) - len(parts)
-    return ", ".join(parts) + (f", and {rest} more" if rest else "")
+    parts += [f"and {rest} more"] if rest else []
+    parts += [f"so from {min(found)} to {max(found)}"] if type(found[0]) is int else []
+    return ", ".join(parts)

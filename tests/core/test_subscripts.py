@@ -28,6 +28,7 @@ PICKS = {
     "two": lambda x, i: x[i, 2 - i],
     "beside_a_number": lambda x, i: x[1, i] + x[i, 0],
     "beside_a_list": lambda x, i: x[i, [2, 0]],
+    "chained": lambda x, i: x[i][i],
     "computed": lambda x, i: x.flatten()[x.argmax()],
     "int32": lambda x, i: x[i.int()],
     "shared_table": lambda x, i: TABLE[i] * x,

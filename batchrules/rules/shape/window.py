@@ -78,7 +78,8 @@ class _Window(Tensor):
             # Until its grad_fn is read, a view of a refreshed copy passes for a leaf.
             for layer in (layer for x in tensors if isinstance(x, cls) for layer in peel(x)):
                 _ = layer.grad_fn
-            result = func(*args, **kwargs)
+            # Only a subscript takes a 0-d index that differs between slices.
+            result = args[0][args[1]] if func is Tensor.__getitem__ else func(*args, **kwargs)
             _write_back([link for link in links if link.is_written()])
             # A named tuple or a size holds no views, and would lose its type.
             may_hold_views = isinstance(result, Tensor) or type(result) in (list, tuple)
