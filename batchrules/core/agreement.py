@@ -79,5 +79,5 @@ def _describe(found: list[Any]) -> str:
     parts = [f"{value} in {count}" for value, count in counts.most_common(_MOST_VALUES_SHOWN)]
     rest = len(counts) - len(parts)
     parts += [f"and {rest} more"] if rest else []
-    parts += [f"so from {min(found)} to {max(found)}"] if type(found[0]) is int else []
+    parts += [f"so it ranges from {min(found)} to {max(found)}"] if type(found[0]) is int else []
     return ", ".join(parts)
