@@ -44,10 +44,10 @@ def forward_mode_disabled() -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.forward_ad._set_fwd_grad_enabled(False)
 
 
-def reaches(outputs: Sequence[Tensor], source: Tensor, avoiding: Tensor) -> bool:
+def reaches(outputs: Sequence[Tensor], source: Tensor, avoiding: Tensor | None) -> bool:
     """Whether a gradient flows from ``outputs`` to ``source`` other than through ``avoiding``."""
     goal = torch.autograd.graph.get_gradient_edge(source).node
-    seen: set[Any] = {None, avoiding.grad_fn}
+    seen: set[Any] = {None, None if avoiding is None else avoiding.grad_fn}
     pending = [output.grad_fn for output in outputs]
     while pending:
         node = pending.pop()

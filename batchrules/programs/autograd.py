@@ -88,16 +88,20 @@ def _beneath(run: Run, func: Function, outputs: Any, inputs: Any, options: Kwarg
     ):
         raise RuntimeError("grad needs grad_outputs of the shapes of its outputs, or a scalar")
     targets, dims = zip(*(layers.unwrap(x, run.level) for x in own), strict=True)
+    # What reaches a shared input other than through its copies would be the sum over the slices.
+    bypassed = [
+        (wrappers.under_batching(x), None if copy is x else wrappers.under_batching(copy))
+        for x, copy in zip(inputs, own, strict=True)
+        if not run.batches(x)
+    ]
     with wrappers.beneath(run.level), entered(scope_beneath(run.level)), torch.enable_grad():
         ys, gs = (
             [wrappers.batch_first(x, run.level, run.size) for x in xs]
             for xs in (outputs, cotangents)
         )
-        for shared, target, dim in zip(inputs, targets, dims, strict=True):
-            if shared is not target and id(shared) in run.widened and dim is not None:
-                plain = [wrappers.under_batching(x) for x in (target, shared, *ys)]
-                if autograd_graph.reaches(plain[2:], plain[1], avoiding=plain[0]):
-                    run.drop(Loop("a gradient is asked of a tensor from before the call", _WAY_OUT))
+        for shared, copy in bypassed:
+            if autograd_graph.reaches([*map(wrappers.under_batching, ys)], shared, avoiding=copy):
+                run.drop(Loop("a gradient flows through a graph from before the call", _WAY_OUT))
         grads = func(ys, targets, **{**options, "grad_outputs": [g.movedim(0, lead) for g in gs]})
     pairs = zip(grads, dims, strict=True)
     return tuple(

@@ -183,8 +183,7 @@ class Call:
         # Each split repeats all that came before it, and these peel off a few slices at a time.
         is_peeling = self.splits > 6 + size / 32 and size - sizes[-1] < _RUN_COST * (len(sizes) - 1)
         if is_peeling and sum(len(group.rows) for group in self.pending) > size / 6:
-            way_out = "Run all slices for as long as any needs, and mask with torch.where."
-            return Loop(cause, way_out, place=split.place)
+            return Loop(f"{cause}, a few at a time", None, place=split.place)
         return None
 
     def _groups(self) -> list[_Group]:

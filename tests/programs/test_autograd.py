@@ -148,3 +148,16 @@ def test_backward_adds_to_a_shared_parameters_grad_once_per_slice():
 
 def test_nested_vmaps():
     check_runs(vmap(by_attribute), rand(4, 5, 3), runs=1, reference=torch.cos)
+
+
+@pytest.mark.parametrize("is_used_inside_too", [False, True])
+def test_a_graph_from_before_the_call(is_used_inside_too):
+    def slope(v):
+        total = (y * v).sum() + ((leaf * v).sum() if is_used_inside_too else 0)
+        return torch.autograd.grad(total, leaf, retain_graph=True)[0]
+
+    leaf, v = rand(3).requires_grad_(), mixed()
+    y = leaf.sin()
+    check_runs(lambda v: torch.autograd.grad(y, leaf, v, retain_graph=True), v, runs=1)
+    with pytest.warns(batchrules.LoopWarning, match="graph from before"):
+        assert_close(vmap(slope)(v), v * (leaf.cos() + is_used_inside_too))

@@ -219,3 +219,13 @@ def test_an_empty_batch():
 
 def test_slices_that_all_go_their_own_way_cost_one_run_more_than_the_loop():
     check_runs(lambda x: x * x.sum().item(), mixed(), runs=25)
+
+
+def test_slices_that_stop_one_after_another_are_soon_looped_over():
+    def count_down(x, left):
+        while left > 0:
+            x, left = x.sin(), left - 1
+        return x
+
+    check_runs(count_down, mixed(), torch.randperm(24), runs=24 + 8)
+    check_runs(count_down, mixed(48), torch.arange(48) % 4, runs=7)
