@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from batchrules import native
-from batchrules._torch import compile_caches, contiguity, dispatcher, support
+from batchrules._torch import compile_caches, contiguity, cudnn, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.core import empty_batch, kernels, older_vmap, registry, subscripts
 from batchrules.core.ops import OpLike, overloads, suggest
@@ -161,6 +161,7 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
     empty_batch.serve_scalars(bool(requests) and "empty_batches" not in excluded)
     contiguity.answer_for_channels_last(bool(requests) and "memory_format" not in excluded)
+    cudnn.refuse_wrappers(bool(requests) and "recurrent" not in excluded)
     subscripts.serve(bool(requests) and excluded.isdisjoint(subscripts.FAMILIES))
     if requests and older_vmap.FAMILY not in excluded:
         spared = (item if isinstance(item, str) else item.name() for item in excluded)
