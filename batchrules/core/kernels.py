@@ -95,7 +95,7 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
                     call = (entry, keys, operands, args, kwargs)
                     result = layers.run_below(keys, _call_adapted, call, {})
             except RuntimeError as error:
-                if entry.is_ours and rare.is_left_to_pytorch(error, counts, sig, *wrapped):
+                if rare.is_left_to_pytorch(entry, error, counts, sig, *wrapped):
                     continue
                 raise
             if result is not NotImplemented:
@@ -134,7 +134,7 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
                 _running.entries = (*running, entry)
                 result = _function_of(entry)(*args, **kwargs)
             except RuntimeError as error:
-                if entry.is_ours and rare.is_left_to_pytorch(error, counts, sig, args, kwargs):
+                if rare.is_left_to_pytorch(entry, error, counts, sig, args, kwargs):
                     continue
                 raise
             finally:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batchrules._torch import values
+from batchrules.core.registry import Entry
 from batchrules.core.signature import Signature, items_at
 
 
@@ -16,13 +17,16 @@ def write_counts(sig: Signature, args: list[Any], kwargs: dict[str, Any]) -> lis
 
 
 def is_left_to_pytorch(
+    entry: Entry,
     error: RuntimeError,
     counts: list[int | None] | None,
     sig: Signature,
     args: list[Any],
     kwargs: dict[str, Any],
 ) -> bool:
-    """Whether a rule failed on such an operand, with its targets still at these ``counts``."""
+    """Whether our rule failed on such an operand, with its targets still at these ``counts``."""
+    if not entry.is_ours or entry.family == "sparse":  # That one means what it says of them.
+        return False
     if counts and (None in counts or counts != write_counts(sig, args, kwargs)):
         return False
     if isinstance(error, NotImplementedError) and "not implemented for '" in str(error):
