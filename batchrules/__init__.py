@@ -7,6 +7,7 @@ from batchrules.core.dispatch import install, installed, uninstall
 from batchrules.core.registry import rewrite, rule
 from batchrules.diagnosis.recorder import explain
 from batchrules.diagnosis.strict import strict
+from batchrules.factored.scope import factored
 from batchrules.programs.mapping import vmap
 from batchrules.programs.plain_loop import LoopWarning
 from batchrules.programs.sequential import sequential
@@ -19,6 +20,7 @@ __all__ = [
     "authoring",
     "check",
     "explain",
+    "factored",
     "install",
     "installed",
     "load_cpp",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import values
+from batchrules._torch import dispatcher, values
 from batchrules.core.signature import Signature, items_at
 
 
@@ -23,6 +23,8 @@ def is_left_to_pytorch(
     kwargs: dict[str, Any],
 ) -> bool:
     """Whether a rule failed on such an operand, with its targets still at these ``counts``."""
+    if not dispatcher.is_fallback_enabled():  # That error would hide this one.
+        return False
     if counts and (None in counts or counts != write_counts(sig, args, kwargs)):
         return False
     if isinstance(error, NotImplementedError) and "not implemented for '" in str(error):

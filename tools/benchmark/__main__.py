@@ -6,8 +6,10 @@ import time
 import torch
 
 from tools.benchmark import (
+    callers,
     convolution,
     derivatives,
+    factored,
     jobs,
     kernels,
     peers,
@@ -22,7 +24,11 @@ TABLES = {
     "workloads": jobs.speed,
     "unsplit": programs.unsplit,
     "splits": programs.splits,
+    "callers": callers.callers,
     "peers": peers.peers,
+    "factored": factored.speed,
+    "every-entry": factored.every_entry,
+    "ghost": factored.ghost,
     "scaling": jobs.scaling,
     "rules": rules.rules,
     "rule-scaling": rules.rule_scaling,

@@ -78,8 +78,10 @@ def _gradient_by_doubling(grad: Tensor, x: Tensor, dim: int) -> Tensor:
 
 @family.rewrite(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
-    if not (_is_inexact(x) and x.dim() and ask.tangent_is_differentiated(x)):
+    if not (_is_inexact(x) and ask.tangent_is_differentiated(x)):
         return NotImplemented
+    if not x.dim():
+        return x.to(x.detach().cumprod(dim, dtype=dtype).dtype, copy=True)
     return _row_by_row(
         x.to(dtype or x.dtype),
         dim,
