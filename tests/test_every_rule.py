@@ -13,8 +13,10 @@ all_examples()  # They import the libraries whose ops have rules.
 registry.load_families()
 OURS = {}
 for entry in registry.entries():
-    # The autocast family computes nothing, nor does a refusal. Their own tests sweep their ops.
-    if entry.is_ours and entry.family != "autocast" and entry.name != "sparse_result":
+    # Autocast computes nothing, nor does a refusal, and no loop repeats a random draw. Their own
+    # tests sweep their ops.
+    is_swept = entry.family in ("autocast", "random_like") or entry.name == "sparse_result"
+    if entry.is_ours and not is_swept:
         OURS.setdefault(entry.op, set()).add(entry)
 
 

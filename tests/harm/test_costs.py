@@ -1,12 +1,14 @@
 """Calls that could cost far more than in the loop. Bytes and elements stand for the time."""
 
+import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.func import grad, hessian, vmap
 from torch.testing import assert_close
 
 from batchrules import loop
-from tests.helpers import served
+from tests.helpers import rand, served
 from tools.memory import peak_bytes
 
 
@@ -49,3 +51,23 @@ def test_take_does_not_copy_a_strided_input():
     x, index = torch.randn(4, 300, 300), torch.randint(999, (4, 10))
     assert_close(vmap(f)(x, index), loop(f)(x, index))
     assert peak_bytes(lambda: vmap(f)(x, index)) < x[0].nbytes / 10
+
+
+def test_segment_reduce_shares_its_data():
+    def f(lengths):
+        return torch.segment_reduce(data, "mean", lengths=lengths)
+
+    data, lengths = torch.randn(500, 200), torch.tensor([[n, 500 - n] for n in range(1, 17)])
+    assert_close(vmap(f)(lengths), loop(f)(lengths))
+    assert peak_bytes(lambda: vmap(f)(lengths)) < data.nbytes
+
+
+@pytest.mark.parametrize("is_padded", [True, False])
+def test_ctc_loss_shares_its_log_probabilities(is_padded):
+    def f(labels):
+        labels = labels if is_padded else labels.flatten()[:7]
+        return F.ctc_loss(log_probs, labels, [20, 15], [4, 3], blank=5, reduction="none")
+
+    log_probs, labels = rand(20, 2, 1000).log_softmax(-1), torch.randint(3, (16, 2, 4))
+    assert_close(vmap(f)(labels), loop(f)(labels))
+    assert peak_bytes(lambda: vmap(f)(labels)) < log_probs.nbytes

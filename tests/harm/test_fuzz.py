@@ -1,10 +1,15 @@
 """About a minute of random programs, the same on every run."""
 
+from pathlib import Path
+
 import hypothesis
 import pytest
 
-from tools.fuzz.programs import programs
+from tools.fuzz import transforms
+from tools.fuzz.programs import Link, Program, programs
 from tools.fuzz.verdict import Verdict, judge
+
+FOUND = Path(__file__).with_name("found_programs.txt").read_text().splitlines()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -19,3 +24,8 @@ def test_random_programs_come_to_no_harm(seed):
 
     run()
     assert verdicts.count(Verdict.RIGHT) > 0.7 * len(verdicts)
+
+
+@pytest.mark.parametrize("line", FOUND, ids=range(1, len(FOUND) + 1))
+def test_a_program_that_the_fuzzer_once_reported(line):
+    judge(eval(line, vars(transforms) | {"Link": Link, "Program": Program}))

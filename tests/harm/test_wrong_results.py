@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from batchrules import loop, sequential
 from tests.harm.helpers import plain_grad
 from tests.helpers import check_refusal, rand
+from tools.fuzz import formulas
 
 
 def check_no_grad(op, x, is_mapped):
@@ -171,3 +172,44 @@ def test_sequential_gives_each_slice_its_own_gradient_beside_a_shared_term():
     xs = torch.tensor([[1.0, 2], [-1, -1], [-2, -2]])
     got = vmap(grad(loss), (None, 0), randomness="different")(torch.zeros(2), xs)
     assert got.tolist() == [[1, 2], [0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("last", [3.0, 0.0], ids=["equal singular values", "singular"])
+def test_second_reverse_derivative_of_det(last):
+    """PyTorch's is NaN where two singular values are equal."""
+    a = torch.tensor([1.0, 3, last], dtype=torch.float64).diag().requires_grad_()
+    first = grad(torch.linalg.det)(a)
+    assert_close(first, plain_grad(formulas.det, a))
+    if last:
+        expected = plain_grad(lambda a: plain_grad(formulas.det, a).square().sum(), a)
+        assert_close(torch.autograd.grad(first.square().sum(), a)[0], expected)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(4), nn.GroupNorm(1, 2), nn.InstanceNorm1d(2)], ids=str
+)
+def test_the_float16_tangent_of_a_norm_does_not_overflow(norm):
+    x, tangent = (rand(1, 2, 4) / 100).half(), rand(1, 2, 4).half()
+    _, exact = torch.autograd.functional.jvp(norm.double(), x.double(), tangent.double())
+    assert_close(jvp(norm.half(), (x,), (tangent,))[1], exact.half())
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "max", "min"])
+@pytest.mark.parametrize("initial", [None, 0.5])
+@pytest.mark.parametrize("bounds", ["lengths", "offsets"])
+def test_segments_of_shared_data(reduce, initial, bounds):
+    def f(given):
+        return torch.segment_reduce(data, reduce, initial=initial, **{bounds: given})
+
+    data = rand(6, 2)
+    data[3, 1] = torch.nan
+    given = [[2, 0, 4], [1, 2, 3]] if bounds == "lengths" else [[1, 1, 4], [0, 3, 6]]
+    assert_close(vmap(f)(torch.tensor(given)), loop(f)(torch.tensor(given)), equal_nan=True)
+
+
+def test_segments_along_a_dim_of_size_one():
+    def f(x):
+        return torch.segment_reduce(x, "sum", lengths=torch.tensor([1]))
+
+    x = rand(1, 1, 2, 3, 4)
+    assert_close(vmap(vmap(f, 1))(x), x.transpose(1, 2))

@@ -12,6 +12,7 @@ from batchrules.authoring import (
     OpOverload,
     ask,
     aten,
+    outside_transforms,
     rehearse,
     require,
 )
@@ -51,7 +52,8 @@ def quantiles_per_slice(
     if not (ask.batch_levels(q) or has_tangent):
         return NotImplemented
     sample = Batched(x, None), Batched(q, None)
-    shape = rehearse(op, *sample, dim, keepdim, interpolation=interpolation).shape
+    with outside_transforms():  # Under functionalize and jvp, the op fails an internal assertion.
+        shape = rehearse(op, *sample, dim, keepdim, interpolation=interpolation).shape
     _check_range(q)
 
     ordered = (x.flatten() if dim is None or not x.dim() else x.movedim(dim, -1)).sort().values
