@@ -633,6 +633,7 @@ linalg rule linalg_lu
 linalg rule linalg_lu_solve
 linalg rule linalg_tensorsolve
 linalg rule lu_solve
+linalg rule lu_unpack
 linalg rule ormqr
 linear_cross_entropy rewrite torch_nn::_linear_cross_entropy_batch_chunked
 linear_cross_entropy rewrite torch_nn::_linear_cross_entropy_batch_chunked_no_reduction

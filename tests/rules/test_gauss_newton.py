@@ -1,7 +1,7 @@
 import runpy
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "gauss_newton.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "gauss_newton.py"
 
 
 def test_the_example_recovers_its_warps(capsys):

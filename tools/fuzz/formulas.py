@@ -159,5 +159,6 @@ FUSED = types.SimpleNamespace(
 )
 # Eager's own ops where those have all derivatives, for programs in which another fused op has not.
 PARTLY_FUSED = types.SimpleNamespace(
-    **vars(FORMULAS) | {"attention": _math_attention, "cumprod": torch.cumprod}
+    **vars(FORMULAS)
+    | {"attention": _math_attention, "cumprod": torch.cumprod, "group_norm": F.group_norm}
 )

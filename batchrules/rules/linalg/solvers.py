@@ -21,6 +21,24 @@ def lu(a: Batched, *, pivot: bool) -> tuple[Batched, Batched, Batched]:
     return Batched(permutation, 0 if pivot else None), Batched(lower), Batched(upper)
 
 
+@family.rule(
+    aten.lu_unpack.default,
+    replaces="fails under nested vmap for a part that is not asked for",
+    with_op=True,
+    takes_empty_batch=True,
+    when=lambda _, __, unpack_data=True, unpack_pivots=True: not (unpack_data and unpack_pivots),
+)
+def lu_unpack(
+    op: OpOverload, factors: Batched, pivots: Batched, unpack_data: bool, unpack_pivots: bool
+) -> tuple[Batched, ...]:
+    """Such a part is one empty tensor."""
+    if factors.ndim < 2:
+        return refuse(op, factors, pivots, unpack_data, unpack_pivots)
+    parts = op(factors.expand(), pivots.expand(), unpack_data, unpack_pivots)
+    wanted = zip(parts, (unpack_pivots, unpack_data, unpack_data), strict=True)
+    return tuple(Batched(part, 0 if is_wanted else None) for part, is_wanted in wanted)
+
+
 def _has_batched_factors(factors: Tensor, pivots: Tensor, *_: Tensor, **__: bool) -> bool:
     return ask.vmaps()[-1].level in ask.batch_levels(factors) | ask.batch_levels(pivots)
 

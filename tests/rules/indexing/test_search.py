@@ -48,7 +48,7 @@ def test_repeats_must_fill_the_output_size_of_their_own_slice(repeats):
 
 def test_repeats_need_no_output_size_if_their_totals_agree():
     batchrules.check(torch.repeat_interleave, rand(2, 2), T([[1, 2], [3, 0]], dtype=torch.int32))
-    with pytest.raises(RuntimeError, match=r"repeat_interleave.*from 2 to 3.*output_size"):
+    with pytest.raises(RuntimeError, match=r"repeat_interleave.*slices disagree.*output_size"):
         vmap(torch.repeat_interleave)(T([[1, 2], [2, 0]]))
 
 

@@ -26,7 +26,7 @@ def test_bincount_has_the_length_that_all_slices_agree_on():
 
 
 def test_bincount_says_how_to_fix_its_length():
-    with pytest.raises(RuntimeError, match=r"bincount.*from 2 to 3.*minlength"):
+    with pytest.raises(RuntimeError, match=r"bincount.*slices disagree.*minlength"):
         vmap(lambda x: x.bincount(minlength=2))(T([[0, 0], [2, 1]]))
 
 

@@ -62,3 +62,9 @@ def from_the_left(op, n):
 @example(aten.ormqr)
 def from_the_right(op, n):
     return Call(op, *torch.geqrf(rand(2, n, n // 2)), rand(2, 3, n), False, True)
+
+
+@example(aten.lu_unpack.default)
+def triangles_alone(op, n):
+    pivots = torch.arange(1, n + 1, dtype=torch.int32)
+    return Call(lambda factors: op(factors, pivots, True, False), rand(n, n))
