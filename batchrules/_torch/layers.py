@@ -107,7 +107,8 @@ def _has_tangent(tensor: Tensor, level: int) -> bool:
     if level < (current_level() or 0):
         return without_innermost(_has_tangent, (tensor, level), {})
     is_dense = tensor.layout == torch.strided
-    return is_dense and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    # A compiled graph enters the one dual level without telling Python.
+    return is_dense and torch.autograd.forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
 def is_from_innermost_grad(tensor: Tensor) -> bool:

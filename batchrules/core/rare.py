@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._torch import values
+from batchrules._torch import dispatcher, values
 from batchrules.core.registry import Entry
 from batchrules.core.signature import Signature, items_at
 
@@ -26,6 +26,8 @@ def is_left_to_pytorch(
 ) -> bool:
     """Whether our rule failed on such an operand, with its targets still at these ``counts``."""
     if not entry.is_ours or entry.family == "sparse":  # That one means what it says of them.
+        return False
+    if not dispatcher.is_fallback_enabled():  # That error would hide this one.
         return False
     if counts and (None in counts or counts != write_counts(sig, args, kwargs)):
         return False

@@ -52,9 +52,8 @@ def outcomes(
         samples = [sample for sample in samples if sample.differentiable]
     chosen = _spread(samples, effort.samples, draw)
     # PyTorch's backward of a write to a view refuses a shared cotangent, and no rule can reach it.
-    kinds = [
-        kind for kind in TEMPORARIES if transform.derivative == "forward" or "view" not in kind
-    ]
+    is_forward = transform.derivative == "forward"
+    kinds = [kind for kind in TEMPORARIES if is_forward or "view" not in kind]
     temporaries = itertools.cycle(random.Random(name).sample(kinds, len(kinds)))
     for sample in chosen:
         try:

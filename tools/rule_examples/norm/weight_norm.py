@@ -1,7 +1,6 @@
-import torch
-
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
+from tools.rule_examples.differentiated import tangent_of
 
 
 @example(aten._weight_norm, aten._weight_norm_interface)
@@ -11,8 +10,8 @@ def rows(op, n):
 
 @example(aten._weight_norm)
 def under_jvp(op, n):
-    g, x = rand(1, n), rand(n)
-    return Call(lambda v: torch.func.jvp(lambda x: op(v, g, 1) @ x, (x,), (x,)), rand(n, n))
+    g = rand(1, n)
+    return tangent_of(lambda v: op(v, g, 1), rand(n, n))
 
 
 @example(aten.norm_except_dim)
