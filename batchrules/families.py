@@ -44,6 +44,7 @@ FAMILIES = (
     "pointwise",
     "pooling",
     "pseudoinverse",
+    "random_like",
     "rearrange",
     "recurrent",
     "reductions",

@@ -8,11 +8,12 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from batchrules import native
-from batchrules._torch import compile_caches, contiguity, dispatcher, support
+from batchrules._torch import compile_caches, contiguity, cudnn, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.core import kernels, older_vmap, registry
+from batchrules.core import empty_batch, kernels, older_vmap, registry, subscripts
 from batchrules.core.ops import OpLike, overloads, suggest
 from batchrules.core.registry import Declaration, Entry, Kind
 
@@ -71,9 +72,16 @@ def uninstall() -> None:
         _apply([])
 
 
+def installed(exclude: Iterable[OpLike] | Callable[..., Any] = ()) -> Any:
+    """Install for a ``with`` block or a decorated function, then go back to how things were."""
+    is_op = isinstance(dispatcher.as_op(exclude), OpOverload | dispatcher.OpOverloadPacket)
+    if callable(exclude) and not is_op:  # As a decorator, without parentheses.
+        return _installed(())(exclude)
+    return _installed(exclude)
+
+
 @contextlib.contextmanager
-def installed(exclude: Iterable[OpLike] = ()) -> Iterator[None]:
-    """Install for the length of a ``with`` block, then go back to how things were."""
+def _installed(exclude: Any) -> Iterator[None]:
     request = _request(exclude, scoped=True)
     try:
         yield
@@ -151,7 +159,10 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
         _connections[slot].serve(entries)
     for name in names - _tripwires.keys():
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
+    empty_batch.serve_scalars(bool(requests) and "empty_batches" not in excluded)
     contiguity.answer_for_channels_last(bool(requests) and "memory_format" not in excluded)
+    cudnn.refuse_wrappers(bool(requests) and "recurrent" not in excluded)
+    subscripts.serve(bool(requests) and excluded.isdisjoint(subscripts.FAMILIES))
     if requests and older_vmap.FAMILY not in excluded:
         spared = (item if isinstance(item, str) else item.name() for item in excluded)
         older_vmap.serve({op.name() for op, _ in wanted} | names, spared)

@@ -6,6 +6,7 @@ import time
 import torch
 
 from tools.benchmark import (
+    callers,
     convolution,
     derivatives,
     factored,
@@ -23,6 +24,7 @@ TABLES = {
     "workloads": jobs.speed,
     "unsplit": programs.unsplit,
     "splits": programs.splits,
+    "callers": callers.callers,
     "peers": peers.peers,
     "factored": factored.speed,
     "every-entry": factored.every_entry,

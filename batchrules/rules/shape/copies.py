@@ -10,6 +10,7 @@ from batchrules.authoring import (
     Family,
     OpOverload,
     ask,
+    assign,
     aten,
     map_batched,
     overloads,
@@ -56,7 +57,15 @@ def fill(x: Batched, value: Batched) -> Batched:
 def fill_(op: OpOverload, x: Batched, value: Batched) -> None:
     if value.ndim:
         return refuse(op, x, value)
-    x.move().copy_(value.move(ndim=x.ndim))
+    assign(x.move(), value.move(ndim=x.ndim))
+
+
+@family.rewrite(aten.fill_.Tensor)
+def fill_with_tangent(x: Tensor, value: Tensor) -> Tensor:
+    """If ``x`` has no tangent yet, PyTorch fills in one that is not batched."""
+    if value.dim() or not (ask.under_vmap() and ask.has_tangent(value)):
+        return NotImplemented
+    return assign(x, value)
 
 
 @family.rule(aten.copy.default)

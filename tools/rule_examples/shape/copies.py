@@ -2,6 +2,7 @@ import torch
 
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
+from tools.rule_examples.differentiated import tangent_of
 
 ARGUMENTS = {
     aten.permute_copy.default: [[2, 0, 1]],
@@ -68,6 +69,11 @@ def one_value(op, n):
 @example(aten.copy.default)
 def broadcast_and_cast(op, n):
     return Call(op, rand(n, n), rand(n, dtype=torch.float32))
+
+
+@example(aten.fill_.Tensor)
+def tangent_of_the_value(op, n):
+    return tangent_of(lambda x, value: op(x * value.detach(), value), rand(n, n), rand())
 
 
 @example(aten.flatten_dense_tensors)
