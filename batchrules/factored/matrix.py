@@ -106,10 +106,10 @@ class Matrix(NamedTuple):
         return Matrix(len(rows), self.width, tuple(cut), self.device)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        if dtype.itemsize >= 4:
-            return self._assembled(lambda stack: stack.dense(), self.height, dtype)
-        # Stacks compute in float32, and that must not be held for all samples at once.
-        result = torch.zeros(self.height, self.width, dtype=dtype, device=self.device)
+        if self._is_one_stack and dtype.itemsize >= 4:
+            return self.blocks[0].stack.dense().view(self.height, self.width).to(dtype)
+        # What must be moved or narrowed is not held twice for all samples at once.
+        result = self._blank(self.height, dtype)
         for stack, place in self.blocks:
             for rows, values in stack.chunks():
                 target = place.within(result[rows])
@@ -117,7 +117,13 @@ class Matrix(NamedTuple):
         return result
 
     def combine(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._assembled(lambda stack: stack.combine(weights), len(weights), dtype)
+        if self._is_one_stack:
+            return self.blocks[0].stack.combine(weights).view(-1, self.width).to(dtype)
+        result = self._blank(len(weights), dtype)
+        for stack, place in self.blocks:
+            target = place.within(result)
+            target.copy_(stack.combine(weights).view(target.shape))
+        return result
 
     def project(self, directions: Tensor) -> Tensor:
         parts = (stack.project(_entries_at(directions, place)) for stack, place in self.blocks)
@@ -132,17 +138,13 @@ class Matrix(NamedTuple):
     def zeros(self, *sizes: int) -> Tensor:
         return torch.zeros(sizes, dtype=torch.float64, device=self.device)
 
-    def _assembled(
-        self, function: Callable[[Stack], Tensor], count: int, dtype: torch.dtype
-    ) -> Tensor:
-        if len(self.blocks) == 1 and places.is_whole(self.blocks[0].place.modes, self.width):
-            return function(self.blocks[0].stack).view(count, self.width).to(dtype)
+    @property
+    def _is_one_stack(self) -> bool:
+        return len(self.blocks) == 1 and places.is_whole(self.blocks[0].place.modes, self.width)
+
+    def _blank(self, count: int, dtype: torch.dtype) -> Tensor:
         make = torch.empty if self.is_covered else torch.zeros
-        result = make(count, self.width, dtype=dtype, device=self.device)
-        for stack, place in self.blocks:
-            target = place.within(result)
-            target.copy_(function(stack).view(target.shape))
-        return result
+        return make(count, self.width, dtype=dtype, device=self.device)
 
 
 def aligned(matrices: Sequence[Matrix]) -> list[tuple[Place, list[Stack]]]:
