@@ -52,7 +52,8 @@ def memory_of(tensor: Tensor) -> object:
     """One object for a tensor and all its views."""
     holder = _holder(tensor)
     is_dense = holder.layout == torch.strided and not holder.is_nested
-    return holder.untyped_storage() if is_dense else holder
+    # Not the method, which a subclass may take as a request for its entries.
+    return Tensor.untyped_storage(holder) if is_dense else holder
 
 
 def write_count(tensor: Tensor) -> int | None:

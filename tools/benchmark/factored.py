@@ -20,7 +20,7 @@ def speed(pattern: str) -> Iterator[Row]:
     gains = []
     for name in chosen(JOBS, pattern):
         task, run = _built(JOBS[name])
-        stock, plain = Contender(run), Contender(task.plain)
+        stock, plain = Contender(run, has_one_turn=True), Contender(task.plain)
         ours = _checked(run, like=stock)
         times = race({"ours": ours, "plain": plain, "stock": stock})
         gains.append(times["stock"] / times["ours"])

@@ -32,6 +32,8 @@ class Contender:
     run: Callable[[], Any]
     with_rules: bool = False
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    # For one that is so slow that a single turn must do.
+    has_one_turn: bool = False
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -62,6 +64,8 @@ def race(
     order = random.Random(0)
     for _ in range(settings.rounds):
         for name, contender in order.sample(list(contenders.items()), len(contenders)):
+            if contender.has_one_turn and times[name]:
+                continue
             with contender.turn():
                 times[name].append(
                     _fastest(contender.run, seconds_per_turn or settings.seconds_per_turn)
