@@ -29,6 +29,8 @@ OPENINGS = ("", "Honestly, ", "To my surprise, ", "After all that I had read abo
 ENDINGS = (".", "!", ", and my friends agree.", ", as I told everyone at work the next morning.")
 # The most gradient norm that one sample may contribute.
 CLIP = 1.0
+# How many samples' activations are held at once. The chunks' gradients join as factors.
+CHUNK = 32
 
 
 def make_batch(tokenizer: Any, size: int, chance: random.Random) -> Tensors:
@@ -47,7 +49,9 @@ def per_sample_gradients(model: nn.Module) -> Callable[[Tensors, Tensors], tuple
         batch_of_one = {name: tensor[None] for name, tensor in sample.items()}
         return functional_call(model, weights, (), batch_of_one).loss
 
-    mapped = batchrules.vmap(grad_and_value(loss), in_dims=(None, 0), randomness="different")
+    mapped = batchrules.vmap(
+        grad_and_value(loss), in_dims=(None, 0), randomness="different", chunk_size=CHUNK
+    )
     return batchrules.factored()(mapped)
 
 
