@@ -53,10 +53,15 @@ def ghost(pattern: str) -> Iterator[Row]:
         task, run = _built(Job(jobs.clip_outside, MODELS[name]))
         ours, opacus = _factored(run), Contender(ghost_clipping(task))
         with ours.turn():
-            expected = run()
-        fault = opacus.fault(expected)
+            expected = _as_one_vector(run)()
+        fault = Contender(_as_one_vector(opacus.run)).fault(expected)
         row = {"Opacus / ours": fault} if fault else _beside(ours, opacus, "Opacus")
         yield {"model": name, **row}
+
+
+def _as_one_vector(run: Run) -> Run:
+    """Weight by weight, a gradient that is zero but for rounding would never agree."""
+    return lambda: torch.cat([total.flatten() for total in run().values()])
 
 
 def _built(job: Job) -> tuple[Task, Run]:
