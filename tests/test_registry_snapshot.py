@@ -621,6 +621,7 @@ indexing rule segment_reduce
 indexing rule select_scatter
 indexing rule slice_scatter
 indexing rule take
+layer_norm rule _fused_rms_norm_backward
 layer_norm rule native_layer_norm
 layer_norm rule native_layer_norm_backward
 linalg rewrite vander
@@ -649,7 +650,11 @@ losses rule smooth_l1_loss
 losses rule soft_margin_loss
 losses rule soft_margin_loss_backward
 losses rule triplet_margin_loss
+matmul rule addmm.dtype
+matmul rule baddbmm.dtype
+matmul rule bmm.dtype
 matmul rule mm
+matmul rule mm.dtype
 memory_format rule _to_copy
 memory_format rule as_strided_
 memory_format rule clone
@@ -740,6 +745,8 @@ rrelu rewrite rrelu_
 rrelu rewrite rrelu_with_noise
 rrelu rewrite rrelu_with_noise_
 rrelu rule rrelu_with_noise_backward
+saved_statistics rule cudnn_batch_norm_backward
+saved_statistics rule miopen_batch_norm_backward
 saved_statistics rule native_batch_norm_backward
 saved_statistics rule native_layer_norm_backward
 scaled_mm rule _scaled_mm

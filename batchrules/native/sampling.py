@@ -17,7 +17,8 @@ _PADDINGS = range(3)
 # Up to here float32 can count pixels.
 _LONGEST_SIDE = 2**24
 
-# From here on, reading vectors of channels gains 1.5 times, with the copy that lays them out.
+# Reading vectors of channels breaks even here, with the copy that lays them out. In 3-d that copy
+# gains nothing. ``python -m tools.benchmark --sampling`` is the sweep.
 WIDE_CHANNELS, _POINTS_PER_PIXEL = 16, 2
 
 _OPTIONS = "int padding, bool align_corners"
@@ -36,6 +37,8 @@ def reads_by_channels(image: Tensor, grid: Tensor) -> bool:
         return False  # One traced graph has to serve all sizes.
     if channels < WIDE_CHANNELS or image.stride(-axes - 1) == 1:
         return channels >= WIDE_CHANNELS
+    if axes == 3:
+        return False
     images, grids = image.shape[: -axes - 1], grid.shape[: -axes - 1]
     points = math.prod((*map(max, images, grids), *grid.shape[-axes - 1 : -1]))
     return points * channels >= _POINTS_PER_PIXEL * image.numel()

@@ -7,7 +7,6 @@ import torch
 
 from tools.benchmark import (
     callers,
-    convolution,
     derivatives,
     factored,
     jobs,
@@ -16,6 +15,7 @@ from tools.benchmark import (
     plumbing,
     programs,
     rules,
+    sweeps,
 )
 from tools.benchmark.measure import settings
 from tools.benchmark.table import markdown
@@ -36,7 +36,8 @@ TABLES = {
     "derivatives": derivatives.forward_mode,
     "plumbing": plumbing.plumbing,
     "start-up": plumbing.start_up,
-    "convolution": convolution.sweep,
+    "convolution": sweeps.convolution,
+    "sampling": sweeps.sampling,
 }
 
 

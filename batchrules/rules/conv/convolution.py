@@ -24,8 +24,8 @@ family = Family("convolution")
 _CHANNEL_BLOCK = 8
 # Those kernels lose only where the patches are this many times smaller than another operand.
 _BLOCKED_LEAD = 4
-# With more taps, or fewer positions, the products of ``by_shifts`` get too many or too thin.
-_MOST_TAPS, _FEWEST_POSITIONS = 9, 256
+# With more taps, ``by_shifts`` makes too many products.
+_MOST_TAPS = 9
 
 
 class Window(NamedTuple):
@@ -95,8 +95,7 @@ def choose(grad: Batched, x: Batched, weight: Batched, window: Window) -> Method
     if patches <= 2 * largest:
         return by_patches
     is_unstrided = all(step == 1 for step in window.stride)
-    is_narrowing = inputs > outputs and positions >= _FEWEST_POSITIONS
-    return by_shifts if is_unstrided and is_narrowing else None
+    return by_shifts if is_unstrided and inputs > outputs else None
 
 
 def by_patches(grad: Tensor, x: Tensor, window: Window) -> Tensor:
