@@ -80,7 +80,9 @@ def _normalize(
 
 def _affine(out: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     out = out if weight is None else out * weight
-    return out if bias is None else out + bias
+    out = out if bias is None else out + bias
+    # The tangent of the tangent may be a symbolic zero, which no later op could write to.
+    return out.clone() if ask.transforms().count("Jvp") > 1 else out
 
 
 def _per_channel(vector: Tensor | None, x: Tensor) -> Tensor | None:
