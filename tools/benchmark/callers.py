@@ -1,4 +1,4 @@
-"""Autograd's older vmap, sparse matrices and torchvision's ops, against a loop in plain autograd."""
+"""The older vmap, sparse matrices and torchvision's ops, against a loop in plain autograd."""
 
 import functools
 import importlib.util
