@@ -53,7 +53,7 @@ def added_through_csr(op, n):
 @example(aten._sparse_mm.reduce, aten._sparse_mm_reduce_impl)
 def largest_neighbour(op, n):
     a = _matrix(n)
-    return Call(lambda x: op(a, x, "amax"), rand(n, n))
+    return Call(lambda x: torch.sparse.mm(a, x, "amax"), rand(n, n))
 
 
 @example(aten._sparse_mm.reduce)
