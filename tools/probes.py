@@ -45,7 +45,7 @@ def harm_in(example, name):
         if not ours:
             return {}
         with stock():
-            theirs = _findings(example, name)
+            theirs = _findings(example, name, ours)
     # Where stock raises, a raise of ours is no harm, but a wrong answer still is.
     return {
         variant: problem
@@ -62,9 +62,11 @@ def _is_wrong(problem):
     return isinstance(problem, str) and problem.startswith("wrong")
 
 
-def _findings(example, name):
+def _findings(example, name, only=None):
     found = {}
     for variant, attempt in PROBES[name](example):
+        if only is not None and variant not in only:
+            continue
         torch.default_generator.manual_seed(0)
         try:
             found[variant] = attempt()
@@ -408,8 +410,11 @@ def empty_batches(example):
         with _reference():
             results = subject(*subject.tensors)
         nothing = [x.expand(*sizes, *x.shape).contiguous() for x in subject.tensors]
-        expected = [y.new_empty(*sizes, *y.shape) for y in results]
-        return _difference(vmap(vmap(subject))(*nothing), expected)
+        with served() as seen:
+            got = vmap(vmap(subject))(*nothing)
+        if any(entry.family == "dynamic_shapes" for entry in seen):
+            return None  # No slice says what the shape is.
+        return _difference(got, [y.new_empty(*sizes, *y.shape) for y in results])
 
     for sizes in ((0, 2), (2, 0)):
         yield sizes, functools.partial(attempt, sizes)

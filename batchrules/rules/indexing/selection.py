@@ -13,7 +13,13 @@ family = Family("dynamic_shapes")
 
 REFUSES = "raises even where all slices agree on the shape"
 
-family.composite(aten.where.default, aten.nonzero_numpy, aten.argwhere, replaces=REFUSES)
+family.composite(aten.where.default, aten.nonzero_numpy, replaces=REFUSES)
+
+
+@family.rule(aten.argwhere.default, replaces=REFUSES)
+def argwhere(x: Batched) -> Any:
+    """PyTorch can loop over this one while tracing."""
+    return per_sample(torch.nonzero, x) if ask.has_values(x.value) else NotImplemented
 
 
 @family.rule(aten.nonzero.default, replaces=REFUSES)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, aten, rehearse
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
 from batchrules.rules.indexing.indices import common_length, flat
 from batchrules.rules.indexing.selection import REFUSES
 
@@ -18,6 +18,8 @@ Results = tuple[Batched, ...]
 
 @family.rule(aten._unique.default, aten._unique2.default, replaces=REFUSES, with_op=True)
 def unique(op: OpOverload, x: Batched, is_sorted: bool, *wanted: bool) -> Results:
+    if op is aten._unique.default and not ask.has_values(x.value):
+        return NotImplemented  # PyTorch can loop over this one while tracing.
     rehearse(op, x, is_sorted, *wanted)
     return _of_elements(x, *_sorted_runs(flat(x)), wanted)
 
