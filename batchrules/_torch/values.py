@@ -59,7 +59,7 @@ def write_count(tensor: Tensor) -> int | None:
     """A number that grows when the tensor or a view of it is written to, if one is kept."""
     holder = _holder(tensor)
     if is_functionalized(holder):
-        return torch._functionalize_mutation_counter(holder)  # type: ignore[attr-defined]
+        return torch._functionalize_mutation_counter(holder)
     return None if holder.is_inference() else holder._version
 
 

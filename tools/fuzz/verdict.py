@@ -125,7 +125,7 @@ class _Trial:
         return Verdict.NOT_REFUSED
 
     def _blame(self, error):
-        """An error that comes through a rule is PyTorch's only if stock raises the very same."""
+        """An error that comes through a rule is PyTorch's only if stock or the loop raises it too."""
         frames = traceback.extract_tb(error.__traceback__)
         is_from_rule = any(_RULES in Path(frame.filename).parents for frame in frames) or (
             frames[-1].filename == kernels.__file__ and frames[-1].line.startswith("raise")
@@ -136,10 +136,17 @@ class _Trial:
             try:
                 self._run()
             except Exception as in_stock:
-                if not is_from_rule or str(in_stock) == str(error):
+                if not is_from_rule or str(error) in (str(in_stock), self._error_of_loop()):
                     return Verdict.STOCK_RAISES
                 raise Fault(f"a rule raised {error!r}") from error
         raise Fault(f"stock runs this, and the rules make it raise {error!r}") from error
+
+    def _error_of_loop(self):
+        try:
+            self.program.looped(self.program.body())(*self.args)
+        except _REFUSALS as error:
+            return str(error)
+        return None
 
     def _check_layouts(self, layouts, is_ours, eager_layouts):
         """After a step that a rule served, each ``view`` must work that eager and stock allow."""

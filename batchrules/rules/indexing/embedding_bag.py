@@ -51,7 +51,9 @@ def embedding_bag(
     if scale_grad_by_freq and ask.records_grad(weight.value):
         weight, indices, padding = _with_scaled_gradient(weight, indices, mode, padding)
     # Where a transform hides ``requires_grad``, PyTorch takes a kernel that has no backward.
-    if ask.records_grad(weight.value, per_sample_weights and per_sample_weights.value):
+    if ask.records_grad(
+        weight.value, None if per_sample_weights is None else per_sample_weights.value
+    ):
         op, padding_idx = aten._embedding_bag.default, padding
     table, picks = _table_and_picks(weight, indices, padding)
     arguments = [table, picks, starts, False, mode, sparse and weight.is_shared]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, laid_out_like, rehearse
 from batchrules.rules.indexing import whole_rows
 from batchrules.rules.indexing.indices import checked_index, numel, size_along
 
@@ -89,4 +89,5 @@ def select_scatter(x: Batched, src: Batched, dim: int, index: int) -> Batched:
 def slice_scatter(x: Batched, src: Batched, dim: int, *bounds: int | None) -> Batched:
     if not x.ndim:
         rehearse(aten.slice_scatter.default, x, src, dim, *bounds)
-    return Batched(aten.slice_scatter(x.expand(), src.expand(), x.physical_dim(dim), *bounds))
+    result = aten.slice_scatter(x.expand(), src.expand(), x.physical_dim(dim), *bounds)
+    return Batched(laid_out_like(x, result))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten
+from batchrules.authoring import Family, OpOverload, ask, aten, without_autocast
 
 family = Family("derivatives")
 
@@ -21,9 +21,16 @@ def solve(op: OpOverload, a: Tensor, b: Tensor, *, left: bool, **options: bool) 
     if not (_is_square(a) and b.numel() and ask.tangent_is_differentiated(a, b)):
         return NotImplemented
     fused = op(a.detach(), b.detach(), left=left, **options)  # Refuses what eager does.
-    factors, pivots, _ = torch.linalg.lu_factor_ex(a)
     is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
-    x = torch.linalg.lu_solve(factors, pivots, b[..., None] if is_vector else b, left=left)
+    b = b[..., None] if is_vector else b
+    if "Functionalize" in ask.transforms():  # The tangent of lu_solve would lose its derivative.
+        inverse = torch.linalg.inv_ex(a).inverse
+        with without_autocast():
+            x = inverse @ b if left else b @ inverse
+        x = x.mT.contiguous().mT if left else x
+    else:
+        factors, pivots, _ = torch.linalg.lu_factor_ex(a)
+        x = torch.linalg.lu_solve(factors, pivots, b, left=left)
     x = x[..., 0] if is_vector else x
     return x if isinstance(fused, Tensor) else (x, fused[1])
 
