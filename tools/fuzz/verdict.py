@@ -125,7 +125,7 @@ class _Trial:
         return Verdict.NOT_REFUSED
 
     def _blame(self, error):
-        """An error that comes through a rule is PyTorch's only if stock or the loop raises it too."""
+        """An error from within a rule is PyTorch's only if stock or the loop raises it too."""
         frames = traceback.extract_tb(error.__traceback__)
         is_from_rule = any(_RULES in Path(frame.filename).parents for frame in frames) or (
             frames[-1].filename == kernels.__file__ and frames[-1].line.startswith("raise")
