@@ -11,6 +11,8 @@ from batchrules._torch import dispatcher, values
 from batchrules.core.registry import Entry
 from batchrules.core.signature import Signature, items_at
 
+_LACKS_A_DTYPE = ("\" not implemented for '", "Promotion for ")
+
 
 def write_counts(sig: Signature, args: list[Any], kwargs: dict[str, Any]) -> list[int | None]:
     return [values.write_count(t) for t in items_at(sig.written, args, kwargs) if t is not None]
@@ -31,7 +33,7 @@ def is_left_to_pytorch(
         return False
     if counts and (None in counts or counts != write_counts(sig, args, kwargs)):
         return False
-    if isinstance(error, NotImplementedError) and "not implemented for '" in str(error):
+    if any(phrase in str(error) for phrase in _LACKS_A_DTYPE):
         return True
     tensors = (t for t in items_at(sig.tensors, args, kwargs) if isinstance(t, Tensor))
     return any(tensor.layout != torch.strided for tensor in tensors)
