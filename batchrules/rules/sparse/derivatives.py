@@ -98,7 +98,7 @@ def multiply_and_add(
     op: OpOverload, addend: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any
 ) -> Tensor:
     ranks = (2, 1) if op is aten.addmv.default else (2, 2)
-    if not (_is_barred(a, b) and (a.dim(), b.dim()) == ranks):
+    if not (_is_barred(a, b, addend) and (a.dim(), b.dim()) == ranks):
         return NotImplemented
     product = _multiply(a, b) if alpha == 1 else _multiply(a, b) * alpha
     addend = addend.expand_as(product)
@@ -107,7 +107,7 @@ def multiply_and_add(
 
 @family.rewrite(aten.linear, when=has_sparse)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (_is_barred(x, weight) and x.dim() > 0 and weight.dim() == 2):
+    if not (_is_barred(x, weight, bias) and x.dim() > 0 and weight.dim() == 2):
         return NotImplemented
     if x.layout in LAYOUTS:
         out = _multiply(x, weight.t())
@@ -146,13 +146,13 @@ def _first_extremes(terms: Tensor, counts: Tensor, reduce: str) -> Tensor:
     return torch.cat([terms, terms.new_zeros(1, shape[1])]).gather(0, first)
 
 
-def _is_barred(a: Tensor, b: Tensor) -> bool:
+def _is_barred(a: Tensor, b: Tensor, addend: Tensor | None = None) -> bool:
     """Whether one operand is a shared sparse matrix, which a transform would fail on."""
     matrix, x = (a, b) if a.layout in LAYOUTS else (b, a)
     if x.layout in LAYOUTS or matrix.dim() != 2 or ask.batch_levels(matrix):
         return False
     if matrix.layout == torch.sparse_coo:
-        return "Jvp" in ask.transforms()
+        return "Jvp" in ask.transforms() and not ask.is_constant(addend, x)
     return ask.derivative_order() > 0
 
 
