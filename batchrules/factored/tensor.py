@@ -87,7 +87,7 @@ class Factored(Tensor):
     numpy = _once_dense("numpy")
     untyped_storage = _once_dense("untyped_storage")
 
-    def apply_(self, function: Callable[..., Any]) -> Tensor:  # type: ignore[override]
+    def apply_(self, function: Callable[..., Any]) -> Tensor:
         _once_dense("apply_")(self, function)
         return self
 

@@ -20,7 +20,7 @@ def speed(pattern: str) -> Iterator[Row]:
     gains = []
     for name in chosen(JOBS, pattern):
         task, run = _built(JOBS[name])
-        stock, plain = Contender(run), Contender(task.plain)
+        stock, plain = Contender(run, has_one_turn=True), Contender(task.plain)
         ours = _checked(run, like=stock)
         times = race({"ours": ours, "plain": plain, "stock": stock})
         gains.append(times["stock"] / times["ours"])
@@ -53,10 +53,15 @@ def ghost(pattern: str) -> Iterator[Row]:
         task, run = _built(Job(jobs.clip_outside, MODELS[name]))
         ours, opacus = _factored(run), Contender(ghost_clipping(task))
         with ours.turn():
-            expected = run()
-        fault = opacus.fault(expected)
+            expected = _as_one_vector(run)()
+        fault = Contender(_as_one_vector(opacus.run)).fault(expected)
         row = {"Opacus / ours": fault} if fault else _beside(ours, opacus, "Opacus")
         yield {"model": name, **row}
+
+
+def _as_one_vector(run: Run) -> Run:
+    """Weight by weight, a gradient that is zero but for rounding would never agree."""
+    return lambda: torch.cat([total.flatten() for total in run().values()])
 
 
 def _built(job: Job) -> tuple[Task, Run]:
