@@ -138,6 +138,9 @@ class _Trial:
             except Exception as in_stock:
                 if not is_from_rule or str(error) in (str(in_stock), self._error_of_loop()):
                     return Verdict.STOCK_RAISES
+                # Both refuse to write slices into a shared tensor, each in its own words.
+                if "cannot write in place" in str(error) and "not being vmapped" in str(in_stock):
+                    return Verdict.STOCK_RAISES
                 raise Fault(f"a rule raised {error!r}") from error
         raise Fault(f"stock runs this, and the rules make it raise {error!r}") from error
 

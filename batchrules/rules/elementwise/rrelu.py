@@ -41,9 +41,10 @@ def rrelu_with_noise(
         return NotImplemented
     in_place = op.overloadpacket in (aten.rrelu_, aten.rrelu_with_noise_)
     if not training:
-        return F.leaky_relu(x, (lower + upper) / 2, in_place)
+        result = F.leaky_relu(x, (lower + upper) / 2, in_place)
+        return result if in_place else result.contiguous()
     draws = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=x.device)
     slopes = torch.where(x <= 0, lower + (upper - lower) * draws, 1)
     if noise is not None:
         assign(noise, slopes)
-    return x.mul_(slopes) if in_place else x * slopes
+    return x.mul_(slopes) if in_place else (x * slopes).contiguous()
