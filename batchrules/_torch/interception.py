@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from batchrules._torch import dispatcher
+from batchrules._torch import dispatcher, thread_flags
 from batchrules._torch.dispatcher import Kernel, OpOverload
 
 _C: Any = torch._C
@@ -107,16 +107,16 @@ def watching_thread(value: object, see_kernel: Kernel) -> Iterator[None]:
 
     Autograd's threads inherit the watch, and ``state()``, which is ``value``.
     """
-    _C._stash_obj_in_tls(_STATE, value)
+    thread_flags.put(_STATE, value)
     try:
         with _KernelMode(see_kernel):
             yield
     finally:
-        _C._remove_obj_from_tls(_STATE)
+        thread_flags.put(_STATE, None)
 
 
 def state() -> Any:
-    return _C._get_obj_in_tls(_STATE) if _C._is_key_in_tls(_STATE) else None
+    return thread_flags.get(_STATE)
 
 
 class _KernelMode(TorchDispatchMode):

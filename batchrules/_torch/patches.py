@@ -26,6 +26,7 @@ _NO_SETUP = Function.setup_context
 _attribute_of: Any = type.__getattribute__
 _BUFFER_HOOKS = torch.nn.modules.module, "_global_buffer_registration_hooks"
 _CHECKPOINT = "_checkpoint_without_reentrant_generator"
+_COND, _WHILE_LOOP = "_cond_op_wrapper", "_while_loop_op_wrapper"
 
 
 def is_old_style(function: type[Function]) -> bool:
@@ -60,7 +61,9 @@ class Patches:
         self._replacements: list[tuple[Any, str, Callable[..., Any]]] = [
             (functions, "custom_function_call", functools.partial(_call_function, apply_function)),
             (checkpoint, generator or _CHECKPOINT, _no_checkpoint),
-            (higher_order, "_hop_compile_and_call", _run_control_flow),
+            (higher_order, "_hop_compile_and_call", _run_control_flow)
+            if hasattr(higher_order, "_hop_compile_and_call")
+            else (torch, "compile", _compile_all_but_control_flow),
             (torch.nn.modules.module, "BackwardHook", functools.partial(_hooks, module_hooks)),
             (torch.overrides, "has_torch_function", functools.partial(_overrides, mode)),
             (eager_transforms, "grad_increment_nesting", nesting),
@@ -145,16 +148,23 @@ def _no_checkpoint(original: Any, /, *args: Any, **kwargs: Any) -> Iterator[None
 
 def _run_control_flow(original: Any, fn: Any, args: Any, kwargs: Any = None) -> Any:
     """``torch.cond`` and ``while_loop`` as Python's own, so that no slice runs the other branch."""
-    if fn.__name__ == "_cond_op_wrapper":
+    if fn.__name__ == _COND:
         predicate, if_true, if_false, operands = args
         return if_true(*operands) if predicate else if_false(*operands)
-    if fn.__name__ == "_while_loop_op_wrapper":
+    if fn.__name__ == _WHILE_LOOP:
         goes_on, body, carried, _ = args
         result = tuple(carried)
         while goes_on(*torch.utils._pytree.tree_leaves(result)):
             result = body(*torch.utils._pytree.tree_leaves(result))
         return result
     return original(fn, args, kwargs)
+
+
+def _compile_all_but_control_flow(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On torch 2.11, ``torch.cond`` and ``while_loop`` call ``torch.compile`` themselves."""
+    if args and getattr(args[0], "__name__", None) in (_COND, _WHILE_LOOP):
+        return lambda *operands: _run_control_flow(None, args[0], operands)
+    return original(*args, **kwargs)
 
 
 def _hooks(replacement: Any, original: Any, /, *args: Any) -> Any:

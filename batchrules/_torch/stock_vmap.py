@@ -12,6 +12,8 @@ from torch._functorch import apis
 from torch._functorch import vmap as _vmap
 from torch.utils import _pytree as pytree
 
+from batchrules._torch import thread_flags
+
 _C: Any = torch._C
 _SCOPE = "batchrules.scope"
 
@@ -48,14 +50,11 @@ def dims_of_outputs(out_dims: Any, spec: pytree.TreeSpec) -> Sequence[int | None
 
 def scope() -> Any:
     """What ``set_scope`` was last given in this thread. Autograd's threads inherit it."""
-    return _C._get_obj_in_tls(_SCOPE) if _C._is_key_in_tls(_SCOPE) else None
+    return thread_flags.get(_SCOPE)
 
 
 def set_scope(value: object) -> None:
-    if value is not None:
-        _C._stash_obj_in_tls(_SCOPE, value)
-    elif _C._is_key_in_tls(_SCOPE):
-        _C._remove_obj_from_tls(_SCOPE)
+    thread_flags.put(_SCOPE, value)
 
 
 def allowing_requires_grad(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
