@@ -5,15 +5,20 @@ tried. ``families_2.14.txt`` has the lines that differ on that torch. Both are f
 and families come on top of them.
 """
 
+import contextlib
+import importlib
 from pathlib import Path
 
 import pytest
-import torch.distributed._functional_collectives  # These two define ops that have rules.
-import torch.nn.modules.linear_cross_entropy  # noqa: F401
 
 import batchrules
 from batchrules._torch.support import RELEASE
 from batchrules.core import dispatch, registry
+
+# These define ops that have rules, on the releases that have them.
+for module in ("torch.distributed._functional_collectives", "torch.nn.modules.linear_cross_entropy"):
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module(module)
 
 
 def read(release):
@@ -37,8 +42,9 @@ NAMES = sorted({family for families in RELEASED.values() for family in families}
 def served():
     registry.load_families()
     now = slots(dispatch.active_entries())
-    # A later torch may have rules of its own, to which ours yield.
-    return {slot: now.get(slot, []) for slot in RELEASED if slot in now or RELEASE <= (2, 14)}
+    # Another torch may lack an op, or have a rule of its own, to which ours yields.
+    is_recorded = RELEASE in ((2, 13), (2, 14))
+    return {slot: now.get(slot, []) for slot in RELEASED if slot in now or is_recorded}
 
 
 def test_every_released_name_is_a_family():

@@ -6,13 +6,15 @@ from torch.func import grad, vmap
 from batchrules import loop
 from tests.helpers import rand
 
-CHUNKED = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+pytestmark = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="new in torch 2.13")
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_per_sample_gradients_equal_those_of_the_chunked_op(reduction):
+    chunked = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+
     def loss(weight, x, target):
-        losses = F.linear_cross_entropy(x, weight, target, reduction=reduction, options=CHUNKED)
+        losses = F.linear_cross_entropy(x, weight, target, reduction=reduction, options=chunked)
         return losses.sum()
 
     def by_autograd(weight, x, target):

@@ -1,8 +1,10 @@
 import torch
 import torch.nn.functional as F
-import torch.nn.modules.linear_cross_entropy  # Defines the ops.
 
 from tools.rule_examples import Call, example, rand
+
+if hasattr(F, "linear_cross_entropy"):
+    import torch.nn.modules.linear_cross_entropy  # Defines the ops.
 
 
 def chunked(n, reduction):
