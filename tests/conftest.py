@@ -7,6 +7,7 @@ import torch
 import batchrules
 from batchrules._torch import dispatcher
 from batchrules.factored import layers  # noqa: F401  (Else the first test to use it would add rules.)
+from tools import device
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(
@@ -20,9 +21,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="make tensors on this device, as in --device=cuda")
+
+
+def pytest_configure(config):
+    if config.getoption("device"):
+        torch.set_default_device(config.getoption("device"))
+
+
 @pytest.fixture(autouse=True)
 def rules(request):
-    torch.default_generator.manual_seed(0)
+    device.seed(0)
     if request.node.get_closest_marker("stock"):
         batchrules.uninstall()
         yield

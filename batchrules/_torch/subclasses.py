@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -41,7 +42,22 @@ def fill(storage: UntypedStorage, values: Tensor) -> None:
     """Hand over the memory of a new, contiguous tensor. Every view of the storage then has it."""
     if values.storage_offset() or storage_of(values).nbytes() != storage.nbytes():
         values = values.clone()
-    storage._swap_data_ptr_(storage_of(values))  # type: ignore[attr-defined]
+    swap = getattr(UntypedStorage, "_swap_data_ptr_", _swap_memory)
+    swap(storage, storage_of(values))
+
+
+def _swap_memory(empty: UntypedStorage, full: UntypedStorage) -> None:
+    """``_swap_data_ptr_`` for torch 2.11, where nothing can give a hollow storage memory.
+
+    After the two words that every counted object starts with, a ``c10::StorageImpl`` has its
+    pointer, deleter, context, device, size, flags and allocator, a word each.
+    """
+    start = 2 * ctypes.sizeof(ctypes.c_size_t)
+    first, second = ((ctypes.c_size_t * 7).from_address(s._cdata + start) for s in (empty, full))
+    expected = 0, empty.nbytes(), full.data_ptr(), full.nbytes()
+    if (first[0], first[4], second[0], second[4]) != expected:
+        raise RuntimeError("factored gradients need torch 2.12 or newer on this platform")
+    first[:], second[:] = second[:], first[:]
 
 
 def as_if_plain() -> contextlib.AbstractContextManager[Any]:

@@ -187,6 +187,7 @@ def test_uninstalling_leaves_the_dispatcher_as_it_was():
     assert kernels() == before
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="new in torch 2.13")
 def test_the_op_that_the_op_info_suite_leaves_out_still_raises():
     name = transforms.WRITES_INTO_SHARED_BUFFERS
     found = outcomes(name, transforms.OLDER_VJP, torch.float64, Effort(8, 2))

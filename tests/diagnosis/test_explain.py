@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import batchrules
 from batchrules import Batched, explain, rewrite, rule
+from batchrules.authoring import TORCH_RELEASE
 from tests.helpers import coords, rand, registered
 from tests.user_ops import dispatcher_state, name_of, new_op, project_rule
 
@@ -145,6 +146,7 @@ def test_a_register_vmap_rule_is_judged_too(op):
     assert summary(report) == [(name_of(op), "loop", 1)]
 
 
+@pytest.mark.skipif(TORCH_RELEASE < (2, 12), reason="PyTorch's rule raises instead")
 def test_pytorchs_silent_copy_is_found_and_gone_once_installed():
     image, grids = rand(2, 3, 16, 16), coords(BATCH, 2, 1, 4, 2)
     normals = vmap(grad(lambda grid: F.grid_sample(image, grid, align_corners=True).sum()))

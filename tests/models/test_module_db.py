@@ -14,6 +14,7 @@ import batchrules
 from batchrules.testing.checks import check_nested
 from batchrules.testing.slices import distinct_slices
 from tests.models.helpers import plain_grad, score, stacked_variants, weights
+from tools import device
 from tools.rule_examples import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -31,9 +32,9 @@ class Case:
         self.description = f"{self.module} {sample.desc}"
         self.arguments = Call(lambda *args, **kwargs: (args, kwargs), *given.args, **given.kwargs)
         self.tensors = [x.detach() for x in self.arguments.tensors]
-        before = torch.get_rng_state()
+        before = device.random_state()
         self.outputs({}, {}, self.tensors)
-        self.is_random = not torch.equal(before, torch.get_rng_state())
+        self.is_random = not torch.equal(before, device.random_state())
 
     def batch(self):
         versions = distinct_slices(lambda *xs: self.outputs({}, {}, xs), self.tensors, B)
@@ -95,7 +96,7 @@ def ensemble(case):
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
 def test_module(info, check):
     for training in (True, False) if info.train_and_eval_differ else (True,):
-        samples = info.module_inputs_func(info, "cpu", torch.float64, True, training)
+        samples = info.module_inputs_func(info, device.name(), torch.float64, True, training)
         # Each check draws other samples, but always the same ones.
         draw = random.Random(f"{info.name} {check.__name__} {training}")
         for sample in draw.sample(samples, min(len(samples), MOST_SAMPLES or len(samples))):

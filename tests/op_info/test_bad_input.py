@@ -40,6 +40,10 @@ TAKE_INDICES = (
 )
 
 
+def _is_in_this_torch(name):
+    return "linear_cross_entropy" not in name or hasattr(torch.nn.functional, "linear_cross_entropy")
+
+
 def fault_in(trial):
     """PyTorch's own rules must raise where the loop does; ours must also raise the same type."""
     expected = trial.in_loop()
@@ -65,7 +69,7 @@ def test_error_inputs(name):
                 pytest.fail(fault, pytrace=False)
 
 
-@pytest.mark.parametrize("name", TAKE_INDICES)
+@pytest.mark.parametrize("name", [name for name in TAKE_INDICES if _is_in_this_torch(name)])
 def test_index_at_the_edge_of_one_slice(name):
     """The middle slice gets an index that is negative, or just past the end of some dim."""
     indexed = [

@@ -8,6 +8,7 @@ import torch
 
 from batchrules.core import older_vmap
 from tests.helpers import served
+from tools import device
 from tools.op_info import transforms
 from tools.op_info.samples import all_ops, main_dtype
 from tools.op_info.trials import Effort, outcomes
@@ -41,7 +42,7 @@ def check(name, transform, efforts=(EVERY_OP, OUR_OPS, OTHER_DTYPES)):
     if our_rules and our_ops:
         found += outcomes(name, transform, main_dtype(op), our_ops)
         for dtype in DTYPES:
-            if dtype in op.supported_dtypes("cpu") and dtype != main_dtype(op):
+            if dtype in op.supported_dtypes(device.name()) and dtype != main_dtype(op):
                 found += outcomes(name, transform, dtype, other_dtypes)
 
     faults = [f"{verdict}: {detail}" for verdict, detail in found if verdict not in PASSES]

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from batchrules.testing.checks import describe
 from batchrules.testing.layouts import SLICES, dense_copy, written_by
 from batchrules.testing.slices import distinct_slices
+from tools import device
 from tools.op_info.unbatchable import must_be_shared
 from tools.rule_examples import Call
 
@@ -53,22 +54,22 @@ def name_of(op: OpInfo) -> str:
 
 def main_dtype(op: OpInfo) -> torch.dtype:
     """float64, or the most exact dtype that the op takes."""
-    supported = op.supported_dtypes("cpu")
+    supported = op.supported_dtypes(device.name())
     preferred = (torch.float64, torch.complex128, torch.int64, *sorted(supported, key=str))
     return next(dtype for dtype in preferred if dtype in supported)
 
 
 @functools.cache
 def all_ops() -> dict[str, OpInfo]:
-    """The OpInfos that run on the CPU and take a tensor to map over."""
+    """The OpInfos that run on the device and take a tensor to map over."""
 
     def qualifies(op: OpInfo) -> bool:
-        if not op.supported_dtypes("cpu") or op.name.startswith("jiterator"):
+        if not op.supported_dtypes(device.name()) or op.name.startswith("jiterator"):
             return False
-        first = itertools.islice(op.sample_inputs_func(op, "cpu", main_dtype(op), False), 3)
+        first = itertools.islice(op.sample_inputs_func(op, device.name(), main_dtype(op), False), 3)
         return any(_as_call(op.op, sample).tensors for sample in first)
 
-    with torch.random.fork_rng(devices=[]):
+    with device.seeded(0):
         return {name_of(op): op for op in common_methods_invocations.op_db if qualifies(op)}
 
 
@@ -109,10 +110,10 @@ class Sample:
     def is_random(self) -> bool:
         if self.name == "nn.functional.rrelu":  # It draws only for the negative elements.
             return self.call.kwargs.get("training", False)
-        before = torch.get_rng_state()
+        before = device.random_state()
         with contextlib.suppress(Exception):  # An error input.
             self(*map(dense_copy, self.tensors))
-        return not torch.equal(before, torch.get_rng_state())
+        return not torch.equal(before, device.random_state())
 
     @functools.cached_property
     def versions(self) -> list[list[Tensor]]:
@@ -143,7 +144,7 @@ def samples_of(name: str, dtype: torch.dtype, in_place: bool = False) -> list[Sa
 def error_samples_of(name: str) -> list[Sample]:
     op = all_ops()[name]
     with _seeded(0):
-        calls = [_as_call(op.op, error.sample_input) for error in op.error_inputs_func(op, "cpu")]
+        calls = [_as_call(op.op, error.sample_input) for error in op.error_inputs_func(op, device.name())]
     return [
         Sample(name, f"error input {index}", call)
         for index, call in enumerate(calls)
@@ -154,9 +155,9 @@ def error_samples_of(name: str) -> list[Sample]:
 @functools.cache
 def _draw(name: str, dtype: torch.dtype, seed: int) -> list[SampleInput]:
     op = all_ops()[name]
-    requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes(device.name())
     with _seeded(seed):
-        drawn: Iterable[SampleInput] = op.sample_inputs_func(op, "cpu", dtype, requires_grad)
+        drawn: Iterable[SampleInput] = op.sample_inputs_func(op, device.name(), dtype, requires_grad)
         return [sample for sample in drawn if _is_small(_as_call(op.op, sample))]
 
 
@@ -167,8 +168,7 @@ def _seeded(seed: int) -> Iterator[None]:
     random.seed(seed)
     numpy.random.seed(seed)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with device.seeded(seed):
             yield
     finally:
         random.setstate(python_state)

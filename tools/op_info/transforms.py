@@ -294,7 +294,7 @@ def _of_some(function: Function, places: Sequence[int], tensors: Sequence[Tensor
 
 def _directions(tensors: Sequence[Tensor], count: int = SLICES) -> list[list[Tensor]]:
     """Random tangents or cotangents that depend only on the shapes and dtypes."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     return [list(torch.randn(count, *t.shape, dtype=t.dtype, generator=generator)) for t in tensors]
 
 

@@ -184,7 +184,8 @@ class Trial:
         """Whether, wherever vmap misses the tolerance, so does the loop on inputs rounded anew."""
         if _difference(actual, expected, len(self.args), has_values=False):
             return False
-        tolerance, generator = _tolerance(expected), torch.Generator().manual_seed(0)
+        tolerance = _tolerance(expected)
+        generator = torch.Generator(torch.get_default_device()).manual_seed(0)
         unexplained = [_misses(*pair, tolerance) for pair in zip(actual, expected, strict=True)]
         for _ in range(_ROUNDED_RUNS):
             moved = self.in_loop([_moved(arg, generator) for arg in self.args])

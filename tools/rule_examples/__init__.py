@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.core.ops import OpLike, overloads
 from batchrules.testing.layouts import written_by
+from tools import device
 
 
 class Call:
@@ -50,8 +51,7 @@ class Example:
     context: Callable[[], contextlib.AbstractContextManager[Any]] | None
 
     def call(self, n: int) -> Call:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with device.seeded(0):
             return self.build(self.op, n)
 
     def __str__(self) -> str:

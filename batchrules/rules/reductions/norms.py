@@ -22,6 +22,11 @@ def hash_tensor(x: Batched, dims: list[int], *, keepdim: bool, mode: int) -> Bat
     return Batched(hashes)
 
 
+@family.per_sample_rule(aten.count_nonzero.default)
+def count_nonzero(x: Tensor, dim: int | None) -> Tensor:
+    return aten.count_nonzero.dim_IntList(x, [] if dim is None else [dim])
+
+
 @family.rule(aten.norm.ScalarOpt_dim_dtype, aten.linalg__powsum, with_op=True)
 def norm(
     op: OpOverload, x: Batched, p: Number, dims: list[int] | None, keepdim: bool, **dtype: Any

@@ -27,7 +27,7 @@ family.pointwise(aten.fill.Scalar, aten.zero)
 _COPIES_OF_VIEWS = (
     *(aten.permute_copy, aten.t_copy, aten.transpose_copy),
     *(aten.squeeze_copy, aten.unsqueeze_copy, aten.view_copy.dtype),
-    *(aten.select_copy, aten.slice_copy, aten.split_copy),
+    *(aten.select_copy, aten.slice_copy, aten.split_copy, aten.unbind_copy),
     *(aten.view_as_complex_copy, aten.view_as_real_copy),
     *(aten._conj_copy, aten._neg_view_copy, aten.detach_copy),
 )
@@ -41,6 +41,13 @@ def copy_of_view(op: OpOverload, *args: Any) -> Any:
 
 def _dense_copy(x: Batched) -> Batched:
     return Batched(x.move().clone(memory_format=torch.contiguous_format))
+
+
+@family.rule(aten.view.dtype)
+def view_as_dtype(x: Batched, dtype: torch.dtype) -> Batched:
+    if not x.ndim and dtype.itemsize != x.dtype.itemsize:
+        return refuse(aten.view.dtype, x, dtype)
+    return Batched(x.move().view(dtype))
 
 
 @family.rule(aten.fill.Tensor, replaces="raises under an outer grad")

@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import batchrules
+from batchrules.authoring import TORCH_RELEASE
 from batchrules.testing import check_derivatives, check_rule
 from tests.helpers import rand
 from tests.rules.derivative_checks import check_against_eager, check_late_transforms, count_ops
@@ -42,8 +43,9 @@ def test_dtype(name):
     check_rule(scan(name, 0), torch.tensor([2, 3, 4], dtype=torch.int8))
     check_rule(scan(name, 0, dtype=torch.float32), torch.tensor([True, True, False]))
     check_rule(scan(name + "_", 0, dtype=torch.float64), rand(3))
-    for x in (with_zeros().float(), rand(4, 5).float()):
-        check_against_eager(scan(name, 1, dtype=torch.float64), x)
+    check_against_eager(scan(name, 1, dtype=torch.float64), rand(4, 5).float())
+    if name == "cumsum" or TORCH_RELEASE >= (2, 13):  # Before, eager's backward raises.
+        check_against_eager(scan(name, 1, dtype=torch.float64), with_zeros().float())
 
 
 @pytest.mark.parametrize("name", SCANS)

@@ -168,12 +168,13 @@ def test_cudnn_is_never_pushed_past_32_bit_indices(in_dims):
 
 
 @needs_cuda
-@pytest.mark.parametrize("channels", [3, 400])
+@pytest.mark.parametrize("channels", [3, 400, 1024, 1025])
 @pytest.mark.parametrize("argnums", [0, 1, (0, 1)])
 def test_cudnn_on_a_gpu(channels, argnums):
     def loss(image, grid):
         return F.grid_sample(image, grid, align_corners=True).sin().sum()
 
     image, grid = rand(2, channels, 5, 6).cuda(), coords(2, 3, 4, 2).cuda()
-    check_rule(aten.cudnn_grid_sampler, image, grid)
+    if channels <= 1024:  # Beyond that, eager leaves cuDNN for PyTorch's own kernel.
+        check_rule(aten.cudnn_grid_sampler, image, grid)
     check_rule(grad(loss, argnums), image, grid)

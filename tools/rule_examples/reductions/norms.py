@@ -10,6 +10,11 @@ def by_row(op, n):
     return Call(lambda x: op(x, [-1], keepdim=True).long(), rand(n, n))
 
 
+@example(aten.count_nonzero.default)
+def positive_entries(op, n):
+    return Call(op, rand(n, n).relu())
+
+
 @example(aten.norm.ScalarOpt_dim_dtype, aten.linalg__powsum)
 def by_column(op, n):
     return Call(op, rand(n, n, dtype=torch.float32), 2, [0], False, dtype=torch.float64)

@@ -13,6 +13,8 @@ ARGUMENTS = {
     aten.squeeze_copy.dims: [[0, 1]],
     aten.unsqueeze_copy.default: [-1],
     aten.view_copy.dtype: [torch.int64],
+    aten.view.dtype: [torch.int64],
+    aten.unbind_copy.int: [1],
     aten.select_copy.int: [-1, 1],
     aten.slice_copy.Tensor: [0, 1, None, 2],
     aten.detach_copy.default: [],
