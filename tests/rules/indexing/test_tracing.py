@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import batchrules
+from batchrules.authoring import TORCH_RELEASE
 from tests.helpers import rand
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -31,6 +32,7 @@ def batch(size):
     return rand(size, 4, size + 3), torch.randint(4, (size, 3))
 
 
+@pytest.mark.skipif(TORCH_RELEASE < (2, 12), reason="its index_select has no symbolic backward")
 def test_one_graph_serves_every_size():
     graphs = []
 

@@ -44,7 +44,7 @@ def test_dtype(name):
     check_rule(scan(name, 0, dtype=torch.float32), torch.tensor([True, True, False]))
     check_rule(scan(name + "_", 0, dtype=torch.float64), rand(3))
     check_against_eager(scan(name, 1, dtype=torch.float64), rand(4, 5).float())
-    if name == "cumsum" or TORCH_RELEASE >= (2, 13):  # Before, eager's backward raises.
+    if name == "cumsum" or TORCH_RELEASE >= (2, 12):  # Before, eager's backward raises.
         check_against_eager(scan(name, 1, dtype=torch.float64), with_zeros().float())
 
 

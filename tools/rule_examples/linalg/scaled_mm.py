@@ -1,7 +1,8 @@
 import torch
 
-from batchrules.authoring import aten
+from batchrules.authoring import TORCH_RELEASE, aten
 from tools.rule_examples import Call, example, rand
+from tools.stand_ins import stand_ins
 
 ROW_WISE = [1]
 
@@ -22,7 +23,18 @@ def one_scale_each(op, n):
     return Call(product, rand(n, 16), rand(16, n), scales(), scales())
 
 
-@example(aten._scaled_mm_v2)
+def row_wise_kernel(a, b, scale_a, recipe_a, _, scale_b, recipe_b, __, bias, dtype, *options):
+    assert recipe_a == recipe_b == ROW_WISE
+    assert (scale_a[0].shape, scale_b[0].shape) == ((a.size(0), 1), (1, b.size(1)))
+    return ((a.float() @ b.float()) * scale_a[0] * scale_b[0] + bias).to(dtype)
+
+
+def cpu_kernel():
+    """torch 2.11 has this op on CUDA alone."""
+    return stand_ins(_scaled_mm_v2=row_wise_kernel)
+
+
+@example(aten._scaled_mm_v2, context=cpu_kernel if TORCH_RELEASE < (2, 12) else None)
 def row_wise(op, n):
     def product(a, b, scale_a, scale_b, bias):
         scaling = ([scale_a], ROW_WISE, [0], [scale_b], ROW_WISE, [0])
