@@ -11,6 +11,7 @@ from tools.served import served
 from tools.stand_ins import stand_ins
 
 __all__ = [
+    "HAS_3D_BICUBIC",
     "check_refusal",
     "coords",
     "needs_cuda",
@@ -22,6 +23,17 @@ __all__ = [
 ]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def _has_3d_bicubic():
+    try:
+        torch.grid_sampler_3d(torch.ones(1, 1, 1, 1, 1), torch.ones(1, 1, 1, 1, 3), 2, 0, False)
+    except RuntimeError:
+        return False
+    return True
+
+
+HAS_3D_BICUBIC = _has_3d_bicubic()
 
 
 @contextlib.contextmanager

@@ -60,7 +60,9 @@ def flatten(x, rng, pool):
 def unflatten(x, rng, pool):
     dim = dim_of(x, rng)
     size = x.size(dim)
-    return x.unflatten(dim, (rng.choice([n for n in range(1, size + 1) if not size % n] or [1]), -1))
+    return x.unflatten(
+        dim, (rng.choice([n for n in range(1, size + 1) if not size % n] or [1]), -1)
+    )
 
 
 @step
@@ -166,7 +168,9 @@ def contract(x, rng, pool):
 def join(x, rng, pool):
     dim = dim_of(x, rng) % max(x.dim(), 1)
     rest = x.shape[:dim], x.shape[dim + 1 :]
-    fitting = [y for y in pool if y.dim() == x.dim() and (y.shape[:dim], y.shape[dim + 1 :]) == rest]
+    fitting = [
+        y for y in pool if y.dim() == x.dim() and (y.shape[:dim], y.shape[dim + 1 :]) == rest
+    ]
     others = [*fitting, x, numbers(rng, x.shape, x.dtype), torch.zeros_like(x)]
     pieces = rng.sample([x, *rng.choices(others, k=2)], rng.randint(2, 3))
     return rng.choice([torch.cat, torch.cat, torch.stack])(pieces, dim)

@@ -53,7 +53,12 @@ def small_model(dtype=torch.float64, batch=BATCH, positions=2):
         return out.square().sum() + F.conv1d(out[None, :, None], kernel, groups=2).sin().sum()
 
     shapes = dict.fromkeys(("linear", "table", "tied"), (ROWS, COLUMNS))
-    shapes |= {"flipped": (COLUMNS, ROWS), "grouped": (24, 9, 1), "windows": (12, 6, 3), "bias": (ROWS,)}
+    shapes |= {
+        "flipped": (COLUMNS, ROWS),
+        "grouped": (24, 9, 1),
+        "windows": (12, 6, 3),
+        "bias": (ROWS,),
+    }
     weights = {name: torch.randn(shape, dtype=dtype) / 4 for name, shape in shapes.items()}
     ids = torch.randint(ROWS, (batch, positions))
     return loss, weights, ids, torch.randn(batch, positions, COLUMNS, dtype=dtype)

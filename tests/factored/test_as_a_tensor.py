@@ -210,7 +210,10 @@ def penalty(grads):
 def penalty_gradient_by_loop(loss, weights, *data):
     leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
     samples = zip(*data, strict=True)
-    rows = [torch.autograd.grad(loss(leaves, *s), [*leaves.values()], create_graph=True) for s in samples]
+    rows = [
+        torch.autograd.grad(loss(leaves, *s), [*leaves.values()], create_graph=True)
+        for s in samples
+    ]
     grads = dict(zip(leaves, map(torch.stack, zip(*rows, strict=True)), strict=True))
     return torch.autograd.grad(penalty(grads), [*leaves.values()])
 

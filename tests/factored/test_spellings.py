@@ -101,7 +101,9 @@ OF_THE_STACK = {
     "covariance": lambda g: torch.cov(g.flatten(1)),
     "variance": lambda g: g.var(0),
     "std_mean": lambda g: torch.std_mean(g, 0, correction=0),
-    "regrouped": lambda g: torch.cat([g[1:], g[:1]]).index_select(0, ORDER).flatten(1) @ g[0].flatten(),
+    "regrouped": lambda g: (
+        torch.cat([g[1:], g[:1]]).index_select(0, ORDER).flatten(1) @ g[0].flatten()
+    ),
     "stacked": lambda g: torch.stack([g, -g * 2], 1).flatten(1).norm(dim=1),
     "indexed": lambda g: g[ORDER][C > 1].sum(0),
     "flipped": lambda g: torch.tensordot(C, g.flip(0).roll(1, 0), 1),

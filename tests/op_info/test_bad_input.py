@@ -41,7 +41,9 @@ TAKE_INDICES = (
 
 
 def _is_in_this_torch(name):
-    return "linear_cross_entropy" not in name or hasattr(torch.nn.functional, "linear_cross_entropy")
+    return "linear_cross_entropy" not in name or hasattr(
+        torch.nn.functional, "linear_cross_entropy"
+    )
 
 
 def fault_in(trial):

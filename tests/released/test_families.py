@@ -16,7 +16,10 @@ from batchrules._torch.support import RELEASE
 from batchrules.core import dispatch, registry
 
 # These define ops that have rules, on the releases that have them.
-for module in ("torch.distributed._functional_collectives", "torch.nn.modules.linear_cross_entropy"):
+for module in (
+    "torch.distributed._functional_collectives",
+    "torch.nn.modules.linear_cross_entropy",
+):
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(module)
 

@@ -144,7 +144,9 @@ def samples_of(name: str, dtype: torch.dtype, in_place: bool = False) -> list[Sa
 def error_samples_of(name: str) -> list[Sample]:
     op = all_ops()[name]
     with _seeded(0):
-        calls = [_as_call(op.op, error.sample_input) for error in op.error_inputs_func(op, device.name())]
+        calls = [
+            _as_call(op.op, error.sample_input) for error in op.error_inputs_func(op, device.name())
+        ]
     return [
         Sample(name, f"error input {index}", call)
         for index, call in enumerate(calls)
@@ -157,7 +159,9 @@ def _draw(name: str, dtype: torch.dtype, seed: int) -> list[SampleInput]:
     op = all_ops()[name]
     requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes(device.name())
     with _seeded(seed):
-        drawn: Iterable[SampleInput] = op.sample_inputs_func(op, device.name(), dtype, requires_grad)
+        drawn: Iterable[SampleInput] = op.sample_inputs_func(
+            op, device.name(), dtype, requires_grad
+        )
         return [sample for sample in drawn if _is_small(_as_call(op.op, sample))]
 
 

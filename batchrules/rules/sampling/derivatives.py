@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from batchrules import native
-from batchrules.authoring import Family, OpOverload, ask, aten, gradients, refuse, with_tangent
+from batchrules.authoring import (
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    gradients,
+    refuse,
+    rehearse,
+    with_tangent,
+)
 from batchrules.rules.sampling.interpolation import (
     BICUBIC,
     BILINEAR,
@@ -42,6 +51,8 @@ def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Ten
         return NotImplemented
     if not _is_well_formed(op, image, grid, *options[:2]):
         return refuse(op, image, grid, *given)
+    if (options[0], image.dim()) == (BICUBIC, 5):  # Only the newer releases take this.
+        rehearse(op, image[:1, :1], grid[:1, :1, :1, :1], *given)
     if ask.derivative_order() > 1 or "Jvp" not in ask.transforms():
         return interpolate(image, grid, *options)
     if ask.transforms()[-1] != "Jvp":  # The call comes back here when it reaches the jvp.
@@ -131,5 +142,4 @@ def _is_well_formed(op: OpOverload, image: Tensor, grid: Tensor, mode: int, padd
         and 0 not in image.shape[2:]
         and mode in MODES
         and padding in PADDINGS
-        and (mode, rank) != (BICUBIC, 5)
     )

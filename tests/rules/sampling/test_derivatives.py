@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import batchrules
 from batchrules.authoring import TORCH_RELEASE, aten
 from batchrules.testing import check_derivatives
-from tests.helpers import coords, rand
+from tests.helpers import HAS_3D_BICUBIC, coords, rand
 from tests.rules.derivative_checks import (
     check_against_eager,
     check_late_transforms,
@@ -21,6 +21,7 @@ from tools.memory import peak_bytes
 
 SIZES = {2: (4, 5), 3: (2, 4, 3)}
 KINDS = [(2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear"), (3, "nearest")]
+KINDS += [(3, "bicubic")] if HAS_3D_BICUBIC else []
 PADDINGS = ["zeros", "border", "reflection"]
 
 every_option = pytest.mark.parametrize(
@@ -200,7 +201,10 @@ def test_dtype_is_kept(dtype):
         (rand(1, 1, 0, 3), coords(1, 2, 2, 2), "bilinear"),
         (rand(1, 1, 3), coords(1, 2, 1), "bilinear"),
         (rand(1, 1, 3, 3), coords(1, 2, 2, 2).float(), "bilinear"),
-        (rand(1, 1, 3, 3, 3), coords(1, 2, 2, 2, 3), "bicubic"),
+        pytest.param(
+            *(rand(1, 1, 3, 3, 3), coords(1, 2, 2, 2, 3), "bicubic"),
+            marks=pytest.mark.skipif(HAS_3D_BICUBIC, reason="eager takes it"),
+        ),
     ],
 )
 def test_what_eager_refuses_is_refused(image, grid, mode):

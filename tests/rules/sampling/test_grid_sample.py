@@ -8,16 +8,16 @@ from torch.func import grad, jacrev, vmap
 
 import batchrules
 from batchrules.testing import check_rule
-from tests.helpers import coords, flat_view, needs_cuda, rand, stand_ins
+from tests.helpers import HAS_3D_BICUBIC, coords, flat_view, needs_cuda, rand, stand_ins
 from tools.memory import peak_bytes
 from tools.rule_examples.sampling.grid_sample import cudnn_backward, cudnn_forward, cudnn_sampler
 
 aten = torch.ops.aten
 MASKS = [[True, True], [True, False], [False, True]]
-# Interpolation, padding and align_corners. There is no 3-d bicubic.
+# Interpolation, padding and align_corners.
 OPTIONS = [
     (axes, options)
-    for axes, interpolations in ((2, 3), (3, 2))
+    for axes, interpolations in ((2, 3), (3, 3 if HAS_3D_BICUBIC else 2))
     for options in itertools.product(range(interpolations), range(3), (False, True))
 ]
 
