@@ -52,14 +52,15 @@ def memory_of(tensor: Tensor) -> object:
     """One object for a tensor and all its views."""
     holder = _holder(tensor)
     is_dense = holder.layout == torch.strided and not holder.is_nested
-    return holder.untyped_storage() if is_dense else holder
+    # Not the method, which a subclass may take as a request for its entries.
+    return Tensor.untyped_storage(holder) if is_dense else holder
 
 
 def write_count(tensor: Tensor) -> int | None:
     """A number that grows when the tensor or a view of it is written to, if one is kept."""
     holder = _holder(tensor)
     if is_functionalized(holder):
-        return torch._functionalize_mutation_counter(holder)  # type: ignore[attr-defined]
+        return torch._functionalize_mutation_counter(holder)
     return None if holder.is_inference() else holder._version
 
 
