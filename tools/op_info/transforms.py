@@ -25,6 +25,8 @@ Mapper = Callable[[Function], Function]
 WRITES_INTO_SHARED_BUFFERS = "nn.functional.linear_cross_entropy.chunked_none"
 # In plain autograd, and so in the loop that the older vmap stands for.
 _NO_TANGENT_IN_BACKWARD = ("nn.functional.huber_loss", "nn.functional.soft_margin_loss")
+# In plain autograd, their half-precision results get a float32 tangent.
+_WIDENS_ITS_TANGENT = ("grid_sampler_3d", "nn.functional.grid_sample", "renorm")
 
 
 class Comparison(NamedTuple):
@@ -133,7 +135,8 @@ def _vmap_of_jvp(sample: Sample) -> Comparison:
         return over_batch(derivatives)
 
     tangents = _directions([sample.tensors[i] for i in sample.differentiable])
-    return Comparison([*sample.versions, *tangents], sample.written, *_sides(side, jvp, _jvp))
+    reference = _jvp_in_dtype_of_result if sample.name in _WIDENS_ITS_TANGENT else _jvp
+    return Comparison([*sample.versions, *tangents], sample.written, *_sides(side, jvp, reference))
 
 
 def older_vmap(function: Function, in_dims: Sequence[int | None]) -> Function:
@@ -324,6 +327,11 @@ def _jvp(function: Function, primals: Sequence[Tensor], tangents: Sequence[Tenso
         [dual.primal for dual in duals],
         [torch.zeros_like(primal) if tangent is None else tangent for primal, tangent in duals],
     )
+
+
+def _jvp_in_dtype_of_result(function: Function, *point: Sequence[Tensor]) -> Any:
+    results, tangents = _jvp(function, *point)
+    return results, [t.to(result.dtype) for t, result in zip(tangents, results, strict=True)]
 
 
 VMAP = Transform("vmap", _values)

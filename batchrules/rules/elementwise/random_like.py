@@ -1,11 +1,14 @@
-"""``rand_like`` and its kin with a generator, for which PyTorch ignores vmap's ``randomness``."""
+"""``rand_like`` and its kin with a generator, for which PyTorch ignores vmap's ``randomness``.
+
+Also dropout of complex numbers, for which it raises.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, laid_out_like
+from batchrules.authoring import TORCH_RELEASE, Family, OpOverload, ask, aten, laid_out_like
 
 family = Family("random_like")
 
@@ -33,3 +36,17 @@ def by_shape(op: OpOverload, x: Tensor, *bounds: Any, **options: Any) -> Any:
     if memory_format == torch.preserve_format:
         return laid_out_like(x, drawn)
     return drawn.clone(memory_format=memory_format)
+
+
+def complex_dropout(op: OpOverload, x: Tensor, p: float, train: bool) -> Tensor:
+    """Under a transform, PyTorch draws the mask in the input's dtype, which no kernel can."""
+    mask = op(torch.ones_like(x.detach().real), p, train)
+    return x.mul_(mask) if ask.writes(op) else x * mask
+
+
+if TORCH_RELEASE >= (2, 16):  # Before, eager refuses complex input too.
+    family.rewrite(
+        *(aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_),
+        with_op=True,
+        when=lambda x, p, train: train and p > 0 and x.is_complex(),
+    )(complex_dropout)

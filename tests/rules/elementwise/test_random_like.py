@@ -1,8 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.func import vmap
 from torch.testing import assert_close
 
+from batchrules.authoring import TORCH_RELEASE
 from batchrules.core import registry
 from tests.helpers import served
 
@@ -34,4 +36,18 @@ def test_the_draws_reach_every_rewrite():
     with served() as seen:
         for draw in DRAWS:
             vmap(draw, (0, None), randomness="same")(torch.ones(2, 3), torch.Generator())
-    assert {entry for entry in registry.entries() if entry.family == "random_like"} <= seen
+    ours = {entry for entry in registry.entries() if entry.family == "random_like"}
+    assert {entry for entry in ours if entry.name != "complex_dropout"} <= seen
+
+
+@pytest.mark.skipif(TORCH_RELEASE < (2, 16), reason="eager refuses complex input")
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("dropout", [F.dropout, F.dropout1d])
+def test_complex_dropout_draws_what_eager_draws(dropout, inplace):
+    def drop(x):
+        torch.default_generator.manual_seed(0)
+        return dropout(x.clone(), 0.5, inplace=inplace)
+
+    batch = torch.randn(3, 2, 8, 4, dtype=torch.complex128)
+    expected = torch.stack([drop(x) for x in batch])
+    torch.testing.assert_close(torch.func.vmap(drop, randomness="same")(batch), expected)

@@ -32,7 +32,7 @@ def batch(size):
     return rand(size, 4, size + 3), torch.randint(4, (size, 3))
 
 
-@pytest.mark.skipif(TORCH_RELEASE < (2, 12), reason="its index_select has no symbolic backward")
+@pytest.mark.skipif(TORCH_RELEASE < (2, 13), reason="its index_select has no symbolic backward")
 def test_one_graph_serves_every_size():
     graphs = []
 
