@@ -12,6 +12,9 @@ from batchrules.authoring import TORCH_RELEASE, Family, OpOverload, ask, aten, l
 
 family = Family("random_like")
 
+# How far below zero SELU saturates, which is where alpha dropout puts what it drops.
+_ALPHA = 1.7580993408473766
+
 
 @family.rewrite(
     aten.rand_like.generator,
@@ -40,13 +43,20 @@ def by_shape(op: OpOverload, x: Tensor, *bounds: Any, **options: Any) -> Any:
 
 def complex_dropout(op: OpOverload, x: Tensor, p: float, train: bool) -> Tensor:
     """Under a transform, PyTorch draws the mask in the input's dtype, which no kernel can."""
-    mask = op(torch.ones_like(x.detach().real), p, train)
-    return x.mul_(mask) if ask.writes(op) else x * mask
+    real = x.detach().real
+    if "alpha" not in op.name() or p == 1:
+        mask = op(torch.ones_like(real), p, train)
+        return x.mul_(mask) if ask.writes(op) else x * mask
+    shift = op(torch.zeros_like(real), p, train)  # Positive where an element is kept.
+    mask = (shift > 0).to(real.dtype) * ((_ALPHA**2 * p + 1) * (1 - p)) ** -0.5
+    return x.mul_(mask).add_(shift) if ask.writes(op) else x * mask + shift
 
 
 if TORCH_RELEASE >= (2, 16):  # Before, eager refuses complex input too.
     family.rewrite(
         *(aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_),
+        *(aten.alpha_dropout, aten.alpha_dropout_),
+        *(aten.feature_alpha_dropout, aten.feature_alpha_dropout_),
         with_op=True,
         when=lambda x, p, train: train and p > 0 and x.is_complex(),
     )(complex_dropout)

@@ -42,11 +42,13 @@ def test_the_draws_reach_every_rewrite():
 
 @pytest.mark.skipif(TORCH_RELEASE < (2, 16), reason="eager refuses complex input")
 @pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("dropout", [F.dropout, F.dropout1d])
+@pytest.mark.parametrize(
+    "dropout", [F.dropout, F.dropout1d, F.alpha_dropout, F.feature_alpha_dropout]
+)
 def test_complex_dropout_draws_what_eager_draws(dropout, inplace):
     def drop(x):
         torch.default_generator.manual_seed(0)
-        return dropout(x.clone(), 0.5, inplace=inplace)
+        return dropout(x.clone(), 0.5, training=True, inplace=inplace)
 
     batch = torch.randn(3, 2, 8, 4, dtype=torch.complex128)
     expected = torch.stack([drop(x) for x in batch])
