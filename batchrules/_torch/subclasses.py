@@ -57,7 +57,7 @@ def _swap_memory(empty: UntypedStorage, full: UntypedStorage) -> None:
     expected = 0, empty.nbytes(), full.data_ptr(), full.nbytes()
     if (first[0], first[4], second[0], second[4]) != expected:
         raise RuntimeError("factored gradients need torch 2.12 or newer on this platform")
-    first[:], second[:] = second[:], first[:]
+    first[:], second[:] = [*second], [*first]
 
 
 def as_if_plain() -> contextlib.AbstractContextManager[Any]:
