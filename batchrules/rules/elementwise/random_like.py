@@ -1,13 +1,19 @@
-"""``rand_like`` and its kin with a generator, for which PyTorch ignores vmap's ``randomness``."""
+"""``rand_like`` and its kin with a generator, for which PyTorch ignores vmap's ``randomness``.
+
+Also dropout of complex numbers, for which it raises.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, laid_out_like
+from batchrules.authoring import TORCH_RELEASE, Family, OpOverload, ask, aten, laid_out_like
 
 family = Family("random_like")
+
+# How far below zero SELU saturates, which is where alpha dropout puts what it drops.
+_ALPHA = 1.7580993408473766
 
 
 @family.rewrite(
@@ -33,3 +39,24 @@ def by_shape(op: OpOverload, x: Tensor, *bounds: Any, **options: Any) -> Any:
     if memory_format == torch.preserve_format:
         return laid_out_like(x, drawn)
     return drawn.clone(memory_format=memory_format)
+
+
+def complex_dropout(op: OpOverload, x: Tensor, p: float, train: bool) -> Tensor:
+    """Under a transform, PyTorch draws the mask in the input's dtype, which no kernel can."""
+    real = x.detach().real
+    if "alpha" not in op.name() or p == 1:
+        mask = op(torch.ones_like(real), p, train)
+        return x.mul_(mask) if ask.writes(op) else x * mask
+    shift = op(torch.zeros_like(real), p, train)  # Positive where an element is kept.
+    mask = (shift > 0).to(real.dtype) * ((_ALPHA**2 * p + 1) * (1 - p)) ** -0.5
+    return x.mul_(mask).add_(shift) if ask.writes(op) else x * mask + shift
+
+
+if TORCH_RELEASE >= (2, 16):  # Before, eager refuses complex input too.
+    family.rewrite(
+        *(aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_),
+        *(aten.alpha_dropout, aten.alpha_dropout_),
+        *(aten.feature_alpha_dropout, aten.feature_alpha_dropout_),
+        with_op=True,
+        when=lambda x, p, train: train and p > 0 and x.is_complex(),
+    )(complex_dropout)

@@ -8,9 +8,9 @@ from torch.func import grad, hessian, jacfwd, jvp, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.authoring import aten
+from batchrules.authoring import TORCH_RELEASE, aten
 from batchrules.testing import check_derivatives
-from tests.helpers import coords, rand
+from tests.helpers import HAS_3D_BICUBIC, coords, rand
 from tests.rules.derivative_checks import (
     check_against_eager,
     check_late_transforms,
@@ -21,6 +21,7 @@ from tools.memory import peak_bytes
 
 SIZES = {2: (4, 5), 3: (2, 4, 3)}
 KINDS = [(2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear"), (3, "nearest")]
+KINDS += [(3, "bicubic")] if HAS_3D_BICUBIC else []
 PADDINGS = ["zeros", "border", "reflection"]
 
 every_option = pytest.mark.parametrize(
@@ -103,7 +104,8 @@ def test_third_derivatives():
 )
 def test_entry_points_and_late_transforms(op, axes, options):
     check_derivatives(op, *inputs(axes), *options)
-    check_late_transforms(lambda *args: op(*args, *options), *inputs(axes))
+    if TORCH_RELEASE >= (2, 12):  # Before, plain autograd has no second derivative of the op.
+        check_late_transforms(lambda *args: op(*args, *options), *inputs(axes))
 
 
 def test_float32_only_entry_point():
@@ -199,7 +201,10 @@ def test_dtype_is_kept(dtype):
         (rand(1, 1, 0, 3), coords(1, 2, 2, 2), "bilinear"),
         (rand(1, 1, 3), coords(1, 2, 1), "bilinear"),
         (rand(1, 1, 3, 3), coords(1, 2, 2, 2).float(), "bilinear"),
-        (rand(1, 1, 3, 3, 3), coords(1, 2, 2, 2, 3), "bicubic"),
+        pytest.param(
+            *(rand(1, 1, 3, 3, 3), coords(1, 2, 2, 2, 3), "bicubic"),
+            marks=pytest.mark.skipif(HAS_3D_BICUBIC, reason="eager takes it"),
+        ),
     ],
 )
 def test_what_eager_refuses_is_refused(image, grid, mode):

@@ -8,16 +8,16 @@ from torch.func import grad, jacrev, vmap
 
 import batchrules
 from batchrules.testing import check_rule
-from tests.helpers import coords, flat_view, needs_cuda, rand, stand_ins
+from tests.helpers import HAS_3D_BICUBIC, coords, flat_view, needs_cuda, rand, stand_ins
 from tools.memory import peak_bytes
 from tools.rule_examples.sampling.grid_sample import cudnn_backward, cudnn_forward, cudnn_sampler
 
 aten = torch.ops.aten
 MASKS = [[True, True], [True, False], [False, True]]
-# Interpolation, padding and align_corners. There is no 3-d bicubic.
+# Interpolation, padding and align_corners.
 OPTIONS = [
     (axes, options)
-    for axes, interpolations in ((2, 3), (3, 2))
+    for axes, interpolations in ((2, 3), (3, 3 if HAS_3D_BICUBIC else 2))
     for options in itertools.product(range(interpolations), range(3), (False, True))
 ]
 
@@ -168,12 +168,13 @@ def test_cudnn_is_never_pushed_past_32_bit_indices(in_dims):
 
 
 @needs_cuda
-@pytest.mark.parametrize("channels", [3, 400])
+@pytest.mark.parametrize("channels", [3, 400, 1024, 1025])
 @pytest.mark.parametrize("argnums", [0, 1, (0, 1)])
 def test_cudnn_on_a_gpu(channels, argnums):
     def loss(image, grid):
         return F.grid_sample(image, grid, align_corners=True).sin().sum()
 
     image, grid = rand(2, channels, 5, 6).cuda(), coords(2, 3, 4, 2).cuda()
-    check_rule(aten.cudnn_grid_sampler, image, grid)
+    if channels <= 1024:  # Beyond that, eager leaves cuDNN for PyTorch's own kernel.
+        check_rule(aten.cudnn_grid_sampler, image, grid)
     check_rule(grad(loss, argnums), image, grid)
