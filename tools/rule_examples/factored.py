@@ -20,7 +20,9 @@ _LAYERS = {
 }
 _LOOKUPS = {
     aten.embedding_dense_backward.default: lambda w, ids: F.embedding(ids, w),
-    aten._embedding_bag_backward.default: lambda w, ids: F.embedding_bag(ids, w),
+    aten._embedding_bag_backward.default: lambda w, ids: F.embedding_bag(
+        ids[0], w, torch.tensor([0, 2])
+    ),
     aten.index.Tensor: lambda w, ids: w[ids],
     aten.index_select.default: lambda w, ids: w.index_select(0, ids[0]),
 }
