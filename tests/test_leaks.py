@@ -5,6 +5,7 @@ Differential privacy relies on this when it clips per-sample gradients.
 
 import contextlib
 import math
+import os
 
 import pytest
 import torch
@@ -68,7 +69,7 @@ def check_no_leak(sample, transform):
     # Outside vmap, a shared operand's gradient is rightly a sum over the slices.
     ways = dim_0_ways(comparison, shares=transform is not VJP_VMAP)
 
-    @settings(max_examples=6)
+    @settings(max_examples=6 if os.environ.get("BATCHRULES_ALL_SAMPLES") else 3)
     @given(st.data(), st.sampled_from(ways), st.integers(0, 2), POISONS, st.booleans())
     def no_leak(data, way, victim, poison, everywhere):
         batched = [i for i, layout in enumerate(way[1]) if layout.places != (None,)]

@@ -309,7 +309,6 @@ distance rule _euclidean_dist
 distance rule _pdist_backward
 distance rule _pdist_forward
 distance rule pdist
-dynamic_shapes rewrite tensor_split.tensor_indices_or_sections
 dynamic_shapes rule _unique
 dynamic_shapes rule _unique2
 dynamic_shapes rule argwhere

@@ -110,8 +110,8 @@ def test_ops_says_who_serves_each(command):
     found = servers(output)
     assert status == 0
     assert found["aten::cumsum_"] == found["aten::gru.input"] == "batchrules"
-    assert found["aten::sin"] == found["aten::matmul"] == found["aten::normal_"] == "PyTorch"
-    assert found["aten::_sparse_mm"] == "fallback"
+    assert found["aten::sin"] == found["aten::einsum"] == found["aten::normal_"] == "PyTorch"
+    assert found["aten::hspmm"] == "fallback"
     assert "aten::sin.out" not in found
 
 

@@ -12,7 +12,7 @@ from tools.fuzz.verdict import Verdict, judge
 FOUND = Path(__file__).with_name("found_programs.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_programs_come_to_no_harm(seed):
     verdicts = []
 

@@ -266,8 +266,13 @@ def test_jvp_of_vmap_equals_finite_differences(case):
 
 
 @every_case
-def test_dual_tensors_are_refused_as_in_the_loop_and_no_tangent_is_dropped(case):
+def test_dual_tensors_keep_their_tangents(case):
     function, args = setting(case, (0, None))
-    for mapped in (batchrules.loop(function, (0, None)), vmap(function, (0, None))):
-        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward AD"):
-            mapped(*(forward_ad.make_dual(x, torch.ones_like(x)) for x in args))
+    tangents, looped = tuple(map(torch.randn_like, args)), batchrules.loop(function, (0, None))
+    ahead, behind = (
+        looped(*(x + step * t for x, t in zip(args, tangents, strict=True)))
+        for step in (1e-6, -1e-6)
+    )
+    with forward_ad.dual_level():
+        dual = vmap(function, (0, None))(*map(forward_ad.make_dual, args, tangents))
+        torch.testing.assert_close(forward_ad.unpack_dual(dual).tangent, (ahead - behind) / 2e-6)

@@ -19,10 +19,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 if os.environ.get("BATCHRULES_ALL_SAMPLES"):
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(None, 32), Effort(None, 64), Effort(None, 8)
     LIGHT = Effort(None, 8), Effort(16, 32), Effort(4, 4)
+    OLDER_STEP = 1
 else:
     EVERY_OP, OUR_OPS, OTHER_DTYPES = Effort(4, 8), Effort(16, 32), Effort(2, 4)
     # For the transforms that reach the same rules as the others, by another way.
     LIGHT = Effort(2, 4), None, None
+    # Each of the older vmap's transforms takes another third of the ops.
+    OLDER_STEP = 3
 PASSES = ("right", "ill-conditioned")
 DTYPES = (torch.float32, torch.bfloat16, torch.complex128, torch.int64)
 
@@ -117,8 +120,8 @@ def older_loops_raise():
     ("transform", "name"),
     [
         pytest.param(transform, name, id=f"{transform.name}-{name}")
-        for transform in transforms.OLDER
-        for name in ops(transform).args[1]
+        for number, transform in enumerate(transforms.OLDER)
+        for name in ops(transform).args[1][number % OLDER_STEP :: OLDER_STEP]
     ],
 )
 def test_older_vmap(older_loops_raise, transform, name):

@@ -42,7 +42,7 @@ def _is_sparing(x: Batched, index: Batched) -> bool:
     """
     is_checked = index.value.is_cpu and ask.has_values(index.value)
     is_strided = is_checked and x.ndim > 1 and not x.move()[0].is_contiguous()
-    return is_strided and x.ndim * numel(index) < numel(x)
+    return is_strided and 0 < x.ndim * numel(index) < numel(x)
 
 
 def _coordinates(x: Batched, index: Batched) -> tuple[Tensor, ...]:

@@ -51,11 +51,3 @@ def masked_select(op: OpOverload, x: Batched, mask: Batched) -> Any:
         return x.flatten()[mask.flatten()]
 
     return per_sample(call, x, mask)
-
-
-@family.rewrite(aten.tensor_split.tensor_indices_or_sections)
-def tensor_split(x: Tensor, cuts: Tensor, dim: int) -> Any:
-    is_valid = cuts.dtype == torch.int64 and cuts.is_cpu and cuts.dim() <= 1
-    if not (is_valid and ask.batch_levels(cuts) and ask.has_values(cuts)):
-        return NotImplemented
-    return x.tensor_split(ask.agreed("where tensor_split cuts", cuts, "use masks"), dim)

@@ -20,11 +20,6 @@ def by_broadcast_mask(op, n):
     return Call(op, rand(n, n), distinct(n, n) < n // 2)
 
 
-@example(aten.tensor_split.tensor_indices_or_sections)
-def at_common_cuts(op, n):
-    return Call(lambda x: op(x, (x[0, :2] != 0).cumsum(0)), rand(n, n))
-
-
 @example(aten._unique.default, aten._unique2.default)
 def of_elements(op, n):
     wanted = [True] * (1 + (op is aten._unique2.default))
