@@ -32,7 +32,7 @@ test-all: export BATCHRULES_ALL_SAMPLES = 1
 test-all: test
 
 coverage: $(VENV)/.tools
-	$(BIN)/python -m tools.coverage --write
+	$(BIN)/python -m tools.coverage --samples 4 --write
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

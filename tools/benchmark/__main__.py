@@ -22,6 +22,7 @@ from tools.benchmark.table import markdown
 
 TABLES = {
     "workloads": jobs.speed,
+    "small": jobs.small,
     "unsplit": programs.unsplit,
     "splits": programs.splits,
     "callers": callers.callers,

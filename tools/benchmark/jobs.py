@@ -3,7 +3,10 @@
 import statistics
 from collections.abc import Iterator
 
+import torch
+
 from tools.benchmark.measure import Contender, race
+from tools.benchmark.small_jobs import JOBS
 from tools.benchmark.table import Row, chosen, megabytes, ratio
 from tools.benchmark.workloads import WORKLOADS, Workload
 
@@ -42,6 +45,18 @@ def speed(pattern: str) -> Iterator[Row]:
         yield {
             "workload": "geometric mean",
             "stock / ours": ratio(statistics.geometric_mean(gains)),
+        }
+
+
+def small(pattern: str) -> Iterator[Row]:
+    """Small jobs that stock batches well already, with the rules and without."""
+    for name in chosen(JOBS, pattern):
+        run = JOBS[name](torch.func.vmap)
+        times = race({"stock": Contender(run), "ours": Contender(run, with_rules=True)})
+        yield {
+            "job": name,
+            "ours, ms": f"{times['ours'] * 1e3:.2f}",
+            "stock / ours": ratio(times["stock"] / times["ours"]),
         }
 
 
