@@ -110,7 +110,7 @@ def test_ops_says_who_serves_each(command):
     found = servers(output)
     assert status == 0
     assert found["aten::cumsum_"] == found["aten::gru.input"] == "batchrules"
-    assert found["aten::sin"] == found["aten::einsum"] == found["aten::normal_"] == "PyTorch"
+    assert found["aten::sin"] == found["aten::outer"] == found["aten::normal_"] == "PyTorch"
     assert found["aten::hspmm"] == "fallback"
     assert "aten::sin.out" not in found
 
