@@ -293,6 +293,29 @@ def layouts(example):
             yield (name, order), functools.partial(attempt, arrange, transform)
 
 
+@probe
+def later_writes(example):
+    """What eager does not save for the backward may be overwritten after the call."""
+    subject = _subject(example)
+
+    def gradient(mapping, position):
+        batches = subject.batches()
+        leaf = batches[position].requires_grad_()
+        operand = leaf.clone()
+        results = subject.of_one(position, batches, mapping(subject))(operand)
+        operand.mul_(2)
+        total = sum((y.sin().sum() for y in results), 0 * leaf.sum())
+        return list(torch.autograd.grad(total, leaf))
+
+    def attempt(position):
+        with _reference():
+            expected = gradient(loop, position)
+        return _difference(gradient(vmap, position), expected)
+
+    for position in subject.floats:
+        yield position, functools.partial(attempt, position)
+
+
 class _Work(TorchDispatchMode):
     """Counts the elements that kernels write."""
 

@@ -28,7 +28,8 @@ def with_tangent(forward: Callable[..., Tensor], tangent: Tangent, *inputs: Tens
     level = layers.current_level()
     duals = [torch._unpack_dual(tensor, _DUAL_LEVEL) for tensor in inputs]
     primals = [_F._unwrap_for_grad(primal, level) for primal, _ in duals]
-    tangents = [None if t is None else _F._unwrap_for_grad(t, level) for _, t in duals]
+    # Autograd lets a tangent have another dtype than its value, as after ``lu`` under autocast.
+    tangents = [None if t is None else _F._unwrap_for_grad(t.to(x.dtype), level) for x, t in duals]
     with torch.autograd.forward_ad._set_fwd_grad_enabled(False):
         result = layers.one_level_down(forward, *primals)
         pushed = layers.one_level_down(tangent, *primals, *tangents)

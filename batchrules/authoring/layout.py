@@ -1,5 +1,8 @@
 """Giving a result the layout that eager's has, on which a later ``view`` may depend."""
 
+import itertools
+
+import torch
 from torch import Tensor
 
 from batchrules.core.batched import Batched
@@ -21,3 +24,20 @@ def laid_out_like(model: Tensor | Batched, result: Tensor) -> Tensor:
         return result.contiguous()
     back = sorted(range(len(order)), key=order.__getitem__)
     return result.permute(order).contiguous().permute(back)
+
+
+def without_gaps(result: Batched) -> Batched:
+    """The same slices, copied if the dim of some vmap lies between two of theirs in memory.
+
+    Elementwise ops order their result's dims by their operands' strides, a batch's among them.
+    """
+    if result.dim is None or result.ndim < 2 or result.value.layout != torch.strided:
+        return result
+    sizes, strides = result.value.shape, result.value.stride()
+    if not all(isinstance(number, int) for number in (*sizes, *strides)):
+        return result
+    dims = (dim for dim, size in enumerate(sizes) if size > 1 and dim != result.dim)
+    steps = sorted((strides[dim], sizes[dim]) for dim in dims if strides[dim])
+    if all(inner * size == outer for (inner, size), (outer, _) in itertools.pairwise(steps)):
+        return result
+    return Batched(laid_out_like(result, result.move()))

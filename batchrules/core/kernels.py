@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules.core import empty_batch, overlap, promotion, rare, results
+from batchrules.core import empty_batch, functionalized, overlap, promotion, rare, results
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Entry, Function
 from batchrules.core.signature import Signature, items_at, map_at, signature
@@ -87,6 +87,8 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
         keys = layers.keys_below(keep_autocast)
         has_rival_scalar = len(operands) > 1 and promotion.has_rival_scalar(operands)
         is_plain = not (batch_size == 0 or keys.paused_autocast or has_rival_scalar)
+        if sig.written and functionalized.may_lose_layout(sig):
+            is_plain = False
         for entry in entries:
             try:
                 if is_plain:
@@ -156,6 +158,8 @@ def _call_adapted(
     """Call a rule in the rare cases: an empty batch, a 0-d operand of another dtype, autocast."""
     sig, function = signature(entry.op), _function_of(entry)
     is_empty = operands[0].batch_size == 0
+    if functionalized.may_lose_layout(sig):
+        function = functionalized.keeping_layouts(sig, function)
     if promotion.has_rival_scalar(operands) and not (is_empty and entry.takes_empty_batch):
         function = promotion.as_in_eager(sig, function)
     if is_empty and not entry.takes_empty_batch:

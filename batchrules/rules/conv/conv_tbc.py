@@ -1,6 +1,6 @@
 """The convolution over (time, batch, channel) tensors, as an ordinary one.
 
-The op's own backward adds into gradients that are not batched.
+The op has no tangent, and its own backward adds into gradients that are not batched.
 """
 
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ family = Family("conv_tbc")
 
 @family.rewrite(aten.conv_tbc)
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    if not (_is_batched(x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
+    if not (_is_beyond_kernel(x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
         return NotImplemented
     return _by_conv1d(x, weight, bias, padding)
 
@@ -22,7 +22,7 @@ def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
 def conv_tbc_backward(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, padding: int
 ) -> tuple[Tensor | None, ...]:
-    if not (_is_batched(grad, x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
+    if not (_is_beyond_kernel(grad, x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
         return NotImplemented
     found = gradients(_by_conv1d, (x, weight, bias, padding), grad, (True, True, True, False))
     return map_tensors(Tensor.contiguous, found[:3])
@@ -36,8 +36,8 @@ def _by_conv1d(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
     return out.permute(2, 0, 1).contiguous()
 
 
-def _is_batched(*tensors: Tensor) -> bool:
-    return any(map(ask.batch_levels, tensors))
+def _is_beyond_kernel(*tensors: Tensor) -> bool:
+    return any(map(ask.batch_levels, tensors)) or ask.has_tangent(*tensors)
 
 
 def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -69,6 +71,17 @@ def embedding_bag(
         winners = winners.fmod(rows)
     details = bag_of - _starts(bag_of, bags), bag_size, winners
     return Batched(output), *(Batched(detail.to(index_dtype)) for detail in details)
+
+
+@family.rewrite(aten.embedding_bag, with_op=True)
+def with_outer_gradient(op: OpOverload, weight: Tensor, *args: Any) -> Any:
+    """If the innermost transform wants no gradient, PyTorch takes a kernel that has no backward."""
+    options, per_sample_weights, padding_idx = args[:7], args[5], (*args, None)[7]
+    if ask.transforms()[-1] == "Vmap" or weight.requires_grad or weight.dim() != 2:
+        return NotImplemented
+    if not ask.records_grad(weight, per_sample_weights):
+        return NotImplemented
+    return aten._embedding_bag(weight, *options, _padding_row(op, padding_idx, weight.size(0)))
 
 
 @family.rule(aten._embedding_bag_backward)

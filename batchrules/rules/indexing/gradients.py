@@ -38,12 +38,7 @@ def product(
     PyTorch's tangent is zero."""
     if reduce != "prod" or not ask.derivative_order(x, src):
         return NotImplemented
-    target, places, factors = (Batched(tensor, None) for tensor in (x, index, src))
-    size = size_along(target, dim)
-    checked_index(places, size, op, target, dim, places, factors, reduce, include_self=include_self)
-    base, index, src = torch.atleast_1d(x, index, src)
-    if op.overloadpacket in (aten.index_reduce, aten.index_reduce_):
-        index = index.view(index.size(0), *[1] * (src.dim() - dim % src.dim() - 1)).expand_as(src)
+    base, index, src = _as_scatter(op, x, dim, index, src, reduce, include_self)
     if index.numel():
         base = base if include_self else base.scatter(dim, index, 1)
         base = _multiplied(base, dim % base.dim(), index.long(), src)
@@ -51,6 +46,39 @@ def product(
     if ask.writes(op):
         return assign(x, result)
     return result.clone(memory_format=torch.contiguous_format)
+
+
+@family.rewrite(aten.index_reduce, aten.index_reduce_, with_op=True)
+def index_reduce_with_tangent(
+    op: OpOverload,
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool,
+) -> Any:
+    """The op has no forward-mode derivative, and ``scatter_reduce`` has."""
+    if reduce == "prod" or not ask.has_tangent(x, src):
+        return NotImplemented
+    base, index, src = _as_scatter(op, x, dim, index, src, reduce, include_self)
+    base = base.clone() if ask.writes(op) else base  # The backward reads it.
+    reduced = base.scatter_reduce(dim, index.long(), src, reduce, include_self=include_self)
+    return assign(x, reduced.view_as(x)) if ask.writes(op) else reduced.view_as(x)
+
+
+def _as_scatter(
+    op: OpOverload, x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Check the call, and give its tensors as ``scatter_reduce`` takes them."""
+    target, places, factors = (Batched(tensor, None) for tensor in (x, index, src))
+    size = size_along(target, dim)
+    checked_index(places, size, op, target, dim, places, factors, reduce, include_self=include_self)
+    base, index, src = torch.atleast_1d(x, index, src)
+    if op.overloadpacket in (aten.index_reduce, aten.index_reduce_):
+        index = index.view(index.size(0), *[1] * (src.dim() - dim % src.dim() - 1)).expand_as(src)
+    return base, index, src
 
 
 def _multiplied(base: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ def masked_scatter(op: OpOverload, x: Batched, mask: Batched, source: Batched) -
     # The places before the first one of the mask need something to read, too.
     supply = supply if supply.size(1) else F.pad(supply, (0, 1))
     places = counts.sub_(1).clamp_min_(0).expand(x.batch_size, -1)
+    if ask.records_grad(supply):  # gather saves it, and the caller is free to overwrite the source.
+        supply = supply[:, : max(counts.size(1), 1)].clone()
     taken = supply.expand(x.batch_size, -1).gather(1, places)
     result = torch.where(
         mask.move(ndim=len(shape)), taken.view(x.batch_size, *shape), x.move(ndim=len(shape))

@@ -35,6 +35,11 @@ def along(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args: Any, **kwar
     vectors = index.view(index.size(0), *[1] * (dim - 1), index.size(1))
     if rows_pay(op, x, dim, index.size(1)):
         return by_rows(op, x, dim, vectors, *args, **kwargs)
+    if op is aten.gather.default and ask.records_grad(x):
+        # gather would save ``x``, which the caller is free to overwrite before the backward.
+        if index.size(1) < x.size(dim):
+            return _by_subscript(x, dim, index)
+        x = x.clone()
     places = vectors.view(*vectors.shape, *[1] * (x.dim() - dim - 1))
     return op(x, dim, places.expand(_with_size(x, dim, index.size(1))), *args, **kwargs)
 
@@ -65,6 +70,12 @@ def by_rows(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args: Any, **kw
     else:
         result = op(rows, 0, numbers[:, None].expand(-1, width), *rest, **kwargs)
     return result.view(_with_size(x, dim, index.size(-1)) if op is aten.gather.default else x.shape)
+
+
+def _by_subscript(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    slices = torch.arange(x.size(0), device=x.device)[:, None]
+    in_range = index.masked_fill(index < 0, x.size(dim))  # A subscript would count from the end.
+    return x.movedim(dim, 1)[slices, in_range].movedim(1, dim).contiguous()
 
 
 def _with_size(x: Tensor, dim: int, size: int) -> tuple[int, ...]:

@@ -76,11 +76,13 @@ def _axis_taps(
     start = torch.full_like(fixed, 0 if align_corners else -0.5)
     position = start.add(fixed + 1, alpha=scale) if rounds_once else start + (fixed + 1) * scale
     slope = torch.full_like(position, scale)
-    if mode != BICUBIC:  # That one pads each pixel instead of the position.
+    step = coordinate - fixed
+    if mode != BICUBIC and padding != ZEROS:  # Bicubic pads each pixel instead of the position.
         position, direction = _pad(position, size, padding, align_corners)
-        slope = slope * direction
+        # A clamped position does not move. A slope of 0 alone would let a pixel's NaN through.
+        slope, step = slope * direction, step.where(direction != 0, step.detach())
     cell = position.round() if mode == NEAREST else position.floor()
-    within = torch.addcmul(position - cell, slope, coordinate - fixed)
+    within = torch.addcmul(position - cell, slope, step)
 
     highest, *lower = torch.tensor(_POLYNOMIALS[mode]).to(fixed).unsqueeze(-1).unbind()
     weights = highest.expand(len(fixed), -1, fixed.size(-1))
@@ -89,18 +91,16 @@ def _axis_taps(
 
     pixels = cell + torch.arange(len(highest), device=cell.device).unsqueeze(-1)
     if mode == BICUBIC:
-        pixels, _ = _pad(pixels - 1, size, padding, align_corners)
+        pixels = pixels - 1
+        if padding != ZEROS:
+            pixels, _ = _pad(pixels, size, padding, align_corners)
     inside = pixels.nan_to_num().clamp(0, size - 1)
     return _Taps(inside.long(), weights, inside != pixels)
 
 
-def _pad(
-    position: Tensor, size: int, padding: int, align_corners: bool
-) -> tuple[Tensor, Tensor | int]:
+def _pad(position: Tensor, size: int, padding: int, align_corners: bool) -> tuple[Tensor, Tensor]:
     """Where a position outside the image reads, and which way that moves with it: 1, -1 or 0."""
     direction: Tensor | int = 1
-    if padding == ZEROS:
-        return position, direction
     low, span = (0, size - 1) if align_corners else (-0.5, size)
     if padding == REFLECTION and span:
         distance = position - low

@@ -12,6 +12,7 @@ from batchrules.authoring import (
     ask,
     assign,
     aten,
+    laid_out_like,
     map_batched,
     overloads,
     per_sample,
@@ -81,7 +82,11 @@ def copy(x: Batched, source: Batched, non_blocking: bool) -> Batched:
         return refuse(aten.copy, x, source, non_blocking)
     values = source.move(ndim=x.ndim).expand(x.batch_size, *x.shape)
     dense = torch.contiguous_format
-    return Batched(values.to(x.device, x.dtype, non_blocking, copy=True, memory_format=dense))
+    copied = values.to(x.device, x.dtype, non_blocking, copy=True, memory_format=dense)
+    if x.dim is None:
+        return Batched(laid_out_like(x, copied))
+    # Under functionalize this is ``copy_``, by which a tangent gets the strides of its value.
+    return Batched(laid_out_like(x.value, copied.movedim(0, x.dim)), x.dim)
 
 
 @family.per_sample_rule(aten.unsafe_split_with_sizes)

@@ -20,11 +20,11 @@ def narrow(x: Tensor, dim: int, start: Tensor, length: int) -> Any:
         raise RuntimeError("start must be an 0-dim integral Tensor.")
     if not ask.batch_levels(start):
         return x.narrow(dim, int(start), length)
-    x.narrow(dim, 0, length)  # Refuses a wrong dim or length as the loop does.
+    x.detach().narrow(dim, 0, length)  # Refuses a wrong dim or length as the loop does.
     start = start.long().unsqueeze(0)
     first = torch.where(start < 0, start + x.size(dim), start)
     if ask.has_values(start):
         misfits = torch.where((first < 0) | (first > x.size(dim) - length), start, 0)
-        x.narrow(dim, next(filter(None, ask.all_values(misfits)), 0), length)
+        x.detach().narrow(dim, next(filter(None, ask.all_values(misfits)), 0), length)
     index = first.to(x.device) + torch.arange(length, device=x.device)
     return window(x, dim, index)

@@ -38,7 +38,8 @@ class _Link:
         return self.copy_count != ask.write_count(self.copy)
 
     def write_back(self) -> None:
-        self.source.index_copy_(self.dim, self.index, self.copy)
+        # Autograd saves what is written, and the copy may change again before the backward.
+        self.source.index_copy_(self.dim, self.index, self.copy.clone())
         self._note_counts()
 
     def _note_counts(self) -> None:
