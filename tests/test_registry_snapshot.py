@@ -146,6 +146,7 @@ autocast rewrite linalg_eigh
 autocast rewrite linalg_eigvals
 autocast rewrite linalg_eigvalsh
 autocast rewrite linalg_inv
+autocast rewrite linalg_lu
 autocast rewrite linalg_matrix_rank
 autocast rewrite linalg_matrix_rank.atol_rtol_float
 autocast rewrite linalg_matrix_rank.atol_rtol_tensor
@@ -324,6 +325,8 @@ embedding rewrite embedding_renorm_
 embedding rule embedding
 embedding rule embedding_dense_backward
 embedding rule embedding_renorm_
+embedding_bag rewrite embedding_bag
+embedding_bag rewrite embedding_bag.padding_idx
 embedding_bag rule _embedding_bag
 embedding_bag rule _embedding_bag_backward
 embedding_bag rule _embedding_bag_forward_only
@@ -841,7 +844,9 @@ spectral rule fft_ihfftn
 spectral rule istft
 spectral rule stft.center
 statistics rewrite nanquantile
+statistics rewrite nanquantile.scalar
 statistics rewrite quantile
+statistics rewrite quantile.scalar
 statistics rule bincount
 statistics rule histc
 statistics rule histogram.bin_ct

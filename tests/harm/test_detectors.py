@@ -73,6 +73,13 @@ def test_the_probe_of_overlaps_finds_one(monkeypatch):
     assert harm_in(example, "overlaps")
 
 
+def test_the_probe_of_later_writes_finds_a_saved_operand():
+    example = Example(aten.exp.default, lambda op, n: Call(op, rand(n)), None)
+    assert not harm_in(example, "later_writes")
+    with registered(batchrules.rewrite(aten.exp.default), lambda x: x.sinh() + x.cosh()):
+        assert harm_in(example, "later_writes")
+
+
 def test_the_probe_of_vectorized_hessians_finds_a_backward_that_reads_values():
     class Reads(torch.autograd.Function):
         forward = staticmethod(lambda x: x.clone())
@@ -86,7 +93,7 @@ def test_the_probe_of_vectorized_hessians_finds_a_backward_that_reads_values():
 
 
 def test_every_probe_has_been_tried():
-    assert set(PROBES) == {*PLANTED, "overlaps", "vectorized_hessians"}
+    assert set(PROBES) == {*PLANTED, "later_writes", "overlaps", "vectorized_hessians"}
 
 
 def raises(x):

@@ -7,8 +7,8 @@ import pytest
 from tools.probes import PROBES, harm_in
 from tools.rule_examples import all_examples
 
-# Without BATCHRULES_ALL_SAMPLES, each of these sees another fifth of the examples.
-SLOW = ("formulas", "layouts", "memory", "other_tensors", "tracers")
+# Without BATCHRULES_ALL_SAMPLES, each of these sees another sixth of the examples.
+SLOW = ("formulas", "later_writes", "layouts", "memory", "other_tensors", "tracers")
 # The kernel takes one label a row, so slices that share their scores each get a copy of them.
 COPIES_ITS_SHARED_OPERAND = "multi_margin_loss:weighted"
 

@@ -77,7 +77,7 @@ def embedding_bag(
 def with_outer_gradient(op: OpOverload, weight: Tensor, *args: Any) -> Any:
     """If the innermost transform wants no gradient, PyTorch takes a kernel that has no backward."""
     options, per_sample_weights, padding_idx = args[:7], args[5], (*args, None)[7]
-    if ask.transforms()[-1] == "Vmap" or weight.requires_grad or weight.dim() != 2:
+    if ask.transforms()[-1] == "Vmap" or ask.is_differentiated(weight) or weight.dim() != 2:
         return NotImplemented
     if not ask.records_grad(weight, per_sample_weights):
         return NotImplemented

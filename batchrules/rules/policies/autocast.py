@@ -40,6 +40,7 @@ def cast_before_decomposing(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     aten.convolution,
     aten.dot,
     aten.index_copy,
+    aten.linalg_lu,  # Its tangent is a product, and would not have the dtype of the factors.
     aten.mv,
     aten.trace,
     aten.vdot,

@@ -22,8 +22,12 @@ _MOST_COPIED = 2**20
 
 def _lacks_own_tangent(tangent: Tensor, value: Tensor) -> bool:
     of_value, of_tangent = ask.batch_levels(value), ask.batch_levels(tangent)
-    if of_value <= of_tangent or "Functionalize" in ask.transforms():
+    if of_value <= of_tangent:
         return False
+    if "Functionalize" in ask.transforms() and (
+        ask.derivative_order() or ask.records_grad(tangent)
+    ):
+        return False  # The copy would have no derivative.
     if _is_view(value) and _is_view(tangent):  # It must go on sharing the tangent of its base.
         return False
     if of_tangent <= of_value:

@@ -47,8 +47,10 @@ def quantiles_per_slice(
     op: OpOverload, x: Tensor, q: Tensor, dim: int | None, keepdim: bool, *, interpolation: str
 ) -> Any:
     """The op has no form with a ``q`` per row, and branches on its values. It also interpolates
-    in place, into a tangent that may not be batched."""
-    has_tangent = {"Vmap", "Jvp"} <= set(ask.transforms()) and ask.derivative_order(x, q)
+    in place, into a tangent that may not be batched, and which ``functionalize`` fails on."""
+    active = set(ask.transforms())
+    is_fragile = "Jvp" in active and not active.isdisjoint(("Vmap", "Functionalize"))
+    has_tangent = is_fragile and ask.derivative_order(x, q)
     if not (ask.batch_levels(q) or has_tangent):
         return NotImplemented
     sample = Batched(x, None), Batched(q, None)
@@ -72,6 +74,15 @@ def quantiles_per_slice(
         weight = ranks - below if interpolation == "linear" else torch.full_like(ranks, 0.5)
         result = ordered.gather(-1, below).lerp(ordered.gather(-1, above), weight.to(x.dtype))
     return result.movedim(-1, 0).reshape(shape)
+
+
+@family.rewrite(aten.quantile.scalar, aten.nanquantile.scalar, with_op=True)
+def quantile_as_tensor(op: OpOverload, x: Tensor, q: float, *args: Any, **kwargs: Any) -> Any:
+    """The op's own call of its other overload would not reach the rewrite above."""
+    if not ("Functionalize" in ask.transforms() and ask.has_tangent(x) and 0 <= q <= 1):
+        return NotImplemented
+    as_tensor = torch.full((), q, dtype=x.dtype, device=x.device)
+    return op.overloadpacket.default(x, as_tensor, *args, **kwargs)
 
 
 def _suits_kernel(rows: Tensor, q: Tensor) -> bool:

@@ -53,7 +53,7 @@ def view_as_dtype(x: Batched, dtype: torch.dtype) -> Batched:
 
 @family.rule(aten.fill.Tensor, replaces="raises under an outer grad")
 def fill(x: Batched, value: Batched) -> Batched:
-    return refuse(aten.fill.Tensor, x, value) if value.ndim else copy(x, value, False)
+    return refuse(aten.fill.Tensor, x, value) if value.ndim else _converted(x, value, False)
 
 
 @family.rule(
@@ -80,13 +80,19 @@ def fill_with_tangent(x: Tensor, value: Tensor) -> Tensor:
 def copy(x: Batched, source: Batched, non_blocking: bool) -> Batched:
     if source.ndim > x.ndim:
         return refuse(aten.copy, x, source, non_blocking)
+    # Under functionalize this is ``copy_``, by which a tangent must get the strides of its value.
+    # The op keeps them, but has no derivative.
+    tensors = x.value, source.value
+    if x.dim is None or ask.records_grad(*tensors) or ask.has_tangent(*tensors):
+        return _converted(x, source, non_blocking)
+    return Batched(aten.copy(x.value, source.move(x.dim, ndim=x.ndim), non_blocking), x.dim)
+
+
+def _converted(x: Batched, source: Batched, non_blocking: bool) -> Batched:
+    """``source`` with the shape, the dtype and the order of dims that ``x`` has."""
     values = source.move(ndim=x.ndim).expand(x.batch_size, *x.shape)
-    dense = torch.contiguous_format
-    copied = values.to(x.device, x.dtype, non_blocking, copy=True, memory_format=dense)
-    if x.dim is None:
-        return Batched(laid_out_like(x, copied))
-    # Under functionalize this is ``copy_``, by which a tangent gets the strides of its value.
-    return Batched(laid_out_like(x.value, copied.movedim(0, x.dim)), x.dim)
+    copied = values.to(x.device, x.dtype, non_blocking, copy=True)
+    return Batched(laid_out_like(x, copied))
 
 
 @family.per_sample_rule(aten.unsafe_split_with_sizes)

@@ -3,6 +3,7 @@ from torch.func import grad
 
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
+from tools.rule_examples.differentiated import tangent_of
 
 
 def places(size, *shape):
@@ -136,6 +137,16 @@ def copy_to_rows(op, n):
 @example(aten.index_reduce, aten.index_reduce_)
 def mean_at_rows(op, n):
     return Call(op, rand(n, n), 0, places(n, n), rand(n, n), "mean", include_self=False)
+
+
+@example(aten.index_reduce, aten.index_reduce_)
+def tangent_of_mean_at_rows(op, n):
+    index = places(n, n)
+
+    def mean(x, source):
+        return op(x + source.new_zeros(()), 0, index, source, "mean")
+
+    return tangent_of(mean, rand(n, n), rand(n, n))
 
 
 @example(aten.index_fill.int_Scalar, aten.index_fill_.int_Scalar)

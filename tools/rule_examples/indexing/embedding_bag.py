@@ -22,6 +22,19 @@ def padded_mean(op, n):
     return Call(lambda w, i: op(w, i, offsets, False, _MEAN, False, None, True, 1), weight, indices)
 
 
+@example(aten.embedding_bag)
+def gradient_past_an_inner_grad(op, n):
+    weight, indices, offsets = _problem(n)
+    options = [False, _MEAN, False, None, False] + [-1] * (op is aten.embedding_bag.padding_idx)
+
+    def slope(weight, scale):
+        return torch.func.grad(
+            lambda s: (s * op(weight, indices, offsets, *options)[0]).sin().sum()
+        )(scale)
+
+    return Call(torch.func.grad(slope), weight, rand())
+
+
 @example(aten._embedding_bag_backward)
 def table_backward(op, n):
     weight, indices, offsets = _problem(n)

@@ -2,6 +2,7 @@ import torch
 
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
+from tools.rule_examples.differentiated import tangent_of
 
 
 @example(aten.bincount)
@@ -38,3 +39,9 @@ def one_quantile(op, n):
 @example(aten.quantile.default, aten.nanquantile.default)
 def several_quantiles(op, n):
     return Call(op, rand(n, n), torch.tensor([0.1, 0.5, 1], dtype=torch.float64), 0, True)
+
+
+@example(aten.quantile.scalar, aten.nanquantile.scalar)
+def functionalized_tangent(op, n):
+    push = tangent_of(lambda x: op(x, 0.3, -1)).function
+    return Call(torch.func.functionalize(push), rand(n, n))
