@@ -10,7 +10,6 @@ from batchrules._torch.values import outside_transforms, overwrite, require
 from batchrules.authoring import ask
 from batchrules.authoring.arguments import map_tensors, named_arguments, operands_of
 from batchrules.authoring.family import Family
-from batchrules.authoring.layout import laid_out_like
 from batchrules.authoring.patterns import (
     broadcast_batch,
     merge_first_dim,
@@ -21,6 +20,7 @@ from batchrules.authoring.refusal import refuse, rehearse
 from batchrules.authoring.writing import assign
 from batchrules.core.batched import Batched
 from batchrules.core.empty_batch import on_stand_in
+from batchrules.core.layout import laid_out_like
 from batchrules.core.ops import aten, overloads
 from batchrules.core.results import map_batched
 

@@ -52,7 +52,7 @@ class Family:
 
     def pointwise(self, *ops: OpLike, replaces: str | None = None) -> None:
         """The op broadcasts its tensors and works element by element."""
-        self.rule(*ops, replaces=replaces, with_op=True)(patterns.pointwise)
+        self.rule(*ops, replaces=replaces, with_op=True)(patterns.broadcast_batch)
 
     def in_place(self, *ops: OpLike, replaces: str | None = None) -> None:
         """The op broadcasts its other tensors to the first, and updates that element by element."""
@@ -94,7 +94,7 @@ class Family:
 
         def register(function: Function) -> Function:
             def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-                return patterns.by_function(function, op, *args, **kwargs)
+                return patterns.per_sample(function, *args, **kwargs)
 
             run.__name__ = function.__name__
             self.rule(*ops, replaces=replaces, with_op=True)(run)

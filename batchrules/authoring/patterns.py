@@ -12,7 +12,6 @@ from torch import Tensor
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.authoring.arguments import map_tensors, operands_of
-from batchrules.authoring.layout import without_gaps
 from batchrules.authoring.refusal import refuse
 from batchrules.authoring.writing import assign
 from batchrules.core.batched import Batched
@@ -43,10 +42,6 @@ def merged_for_writing(target: Batched, dim: int) -> Iterator[Tensor]:
     (count, size), (outer, inner) = apart.shape[dim : dim + 2], apart.stride()[dim : dim + 2]
     if not (count == 1 or size == 1 or outer == size * inner):
         assign(apart, merged.view_as(apart))
-
-
-def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    return _as_results_of(op, broadcast_batch(op, *args, **kwargs))
 
 
 def broadcast_batch(op: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,25 +87,10 @@ def add_leading_dim(ndim: int, op: OpOverload, x: Batched, /, *args: Any, **kwar
 
 
 def by_definition(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    return by_function(functools.partial(dispatcher.decompose, op), op, *args, **kwargs)
+    return per_sample(functools.partial(dispatcher.decompose, op), *args, **kwargs)
 
 
 def by_decomposition(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     decomposition = dispatcher.python_decomposition(op)
     assert decomposition is not None
-    return by_function(decomposition, op, *args, **kwargs)
-
-
-def by_function(function: Function, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """Compute ``op`` by a ``function`` of one sample."""
-    return _as_results_of(op, per_sample(function, *args, **kwargs))
-
-
-def _as_results_of(op: OpOverload, results: Any) -> Any:
-    """A fresh result allows each ``view`` that eager's does. An alias must remain one."""
-    return results if _returns_alias(op) else map_batched(without_gaps, results)
-
-
-@functools.cache
-def _returns_alias(op: OpOverload) -> bool:
-    return any(result.alias_info is not None for result in dispatcher.schema(op).returns)
+    return per_sample(decomposition, *args, **kwargs)

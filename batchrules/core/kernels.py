@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
-from batchrules.core import empty_batch, functionalized, overlap, promotion, rare, results
+from batchrules.core import empty_batch, functionalized, layout, overlap, promotion, rare, results
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Entry, Function
 from batchrules.core.signature import Signature, items_at, map_at, signature
@@ -101,6 +101,7 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
                     continue
                 raise
             if result is not NotImplemented:
+                result = layout.without_gaps(entry, keys, result)
                 return results.wrap(entry, sig, result, batch_size, level, *wrapped)
         return _delegate(previous, sig, keyset, *wrapped)
 

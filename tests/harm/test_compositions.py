@@ -90,9 +90,14 @@ def test_view_after_weight_norm_with_the_batch_of_gains_last():
     assert_close(vmap(f, 1)(gains), loop(f, 1)(gains))
 
 
-def test_view_after_a_pointwise_rule_on_a_batch_between_two_dims():
+@pytest.mark.parametrize(
+    "op",
+    [torch.special.log_ndtr, lambda x: F.soft_margin_loss(x, x.sign(), reduction="none")],
+    ids=["log_ndtr", "soft_margin_loss"],
+)
+def test_view_after_an_elementwise_rule_on_a_batch_between_two_dims(op):
     def f(x):
-        return torch.special.log_ndtr(x).view(-1)
+        return op(x).view(-1)
 
     xs = rand(3, 2, 4)
     assert_close(vmap(f, 1)(xs), loop(f, 1)(xs))
