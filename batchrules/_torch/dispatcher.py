@@ -7,7 +7,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
@@ -20,6 +20,7 @@ _C: Any = torch._C
 
 RULE_KEY = "FuncTorchBatched"
 AHEAD_OF_RULES_KEY = "FuncTorchVmapMode"
+BEHIND_RULES_KEY = "FuncTorchDynamicLayerBackMode"
 REWRITE_KEY = "FuncTorchDynamicLayerFrontMode"
 
 Kernel = Callable[..., Any]
@@ -34,6 +35,15 @@ _lacking_own_rule: set[OpOverload] = set()
 _tripwired: set[str] = set()
 
 
+class Parts(NamedTuple):
+    """What it takes to put a C++ kernel in front of an ``Override``, for as long as that stands."""
+
+    key: str
+    library: Any
+    ours: Any
+    theirs: Any
+
+
 class Override:
     """A Python kernel on top of what served an op at one key, until ``remove``."""
 
@@ -41,7 +51,8 @@ class Override:
         """``make_kernel`` gets the earlier kernel. Both take the key set, then the arguments."""
         self.covers_fallback = not has_own_rule(op)
         previous = torch.library.get_kernel(op, key)
-        is_python_rule = key == RULE_KEY and ".py:" in repr(previous)
+        is_python = ".py:" in repr(previous)
+        is_python_rule = key == RULE_KEY and is_python
         self.covers_register_vmap = is_python_rule and "_functorch" not in repr(previous)
         if is_python_rule:
             key, kernel = AHEAD_OF_RULES_KEY, _ahead_of_rules(op, make_kernel)
@@ -49,14 +60,16 @@ class Override:
             kernel = make_kernel(previous.call_boxed)
         hide_from_dynamo(kernel)
         # Not torch.library.Library: it would refuse a later register_vmap on the same op.
-        self._library = _C._dispatch_library("IMPL", op.namespace, "", __file__, 0)
+        self._library = _C._dispatch_library("IMPL", op.namespace, key, __file__, 0)
         self._library.impl(op.name(), key, kernel, True)
         self._kernel = torch.library.get_kernel(op, key)
+        # A Python kernel beneath may be removed, and a call that reaches it is slow anyway.
+        self.parts = None if is_python else Parts(key, self._library, self._kernel, previous)
         self._only_rule_of = {op} if key == RULE_KEY and self.covers_fallback else set()
         _lacking_own_rule.update(self._only_rule_of)
 
     def remove(self) -> None:
-        retire([self._kernel])
+        retire([(self._kernel, self.parts)])
         self._library.reset()
         _lacking_own_rule.difference_update(self._only_rule_of)
 

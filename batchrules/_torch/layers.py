@@ -288,6 +288,10 @@ def is_batching() -> bool:
     return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.FuncTorchBatched)
 
 
+def is_in_pytorchs_rule() -> bool:
+    return not is_batching() and _F.peek_interpreter_stack().key() == _F.TransformType.Vmap
+
+
 def is_autocast_on() -> bool:
     return bool(autocast_bits() & ~_C._dispatch_tls_local_exclude_set().raw_repr())
 

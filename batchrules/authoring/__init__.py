@@ -7,7 +7,7 @@ from batchrules._torch.layers import peel, without_autocast
 from batchrules._torch.support import RELEASE as TORCH_RELEASE
 from batchrules._torch.tangents import with_tangent
 from batchrules._torch.values import outside_transforms, overwrite, require
-from batchrules.authoring import ask
+from batchrules.authoring import ask, only
 from batchrules.authoring.arguments import map_tensors, named_arguments, operands_of
 from batchrules.authoring.family import Family
 from batchrules.authoring.layout import laid_out_like
@@ -43,6 +43,7 @@ __all__ = [
     "merged_for_writing",
     "named_arguments",
     "on_stand_in",
+    "only",
     "operands_of",
     "outside_transforms",
     "overloads",

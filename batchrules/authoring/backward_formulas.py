@@ -10,8 +10,10 @@ from torch import Tensor
 
 from batchrules._torch.backwards import gradients
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.authoring import ask
+from batchrules.authoring import ask, only
 from batchrules.core.registry import Function
+
+MAY_BE_DIFFERENTIATED = only.under("Grad") | only.forward_mode | only.plain_autograd
 
 
 def differentiable_backward(formula: Function, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:

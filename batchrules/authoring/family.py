@@ -10,6 +10,7 @@ from batchrules._torch import dispatcher
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.authoring import backward_formulas, patterns
 from batchrules.core import registry
+from batchrules.core.conditions import When
 from batchrules.core.ops import OpLike, overloads
 from batchrules.core.registry import Decorator, Function, Kind, Registration
 
@@ -33,7 +34,7 @@ class Family:
         *ops: OpLike,
         replaces: str | None = None,
         with_op: bool = False,
-        when: Function | None = None,
+        when: When | None = None,
         takes_empty_batch: bool = False,
     ) -> Decorator:
         """``batchrules.rule``. ``replaces`` completes the sentence "PyTorch's rule ..."."""
@@ -44,9 +45,7 @@ class Family:
         options = {"with_op": with_op, "when": when, "takes_empty_batch": takes_empty_batch}
         return self._decorator("rule", ops, replaces=replaces, **options)
 
-    def rewrite(
-        self, *ops: OpLike, with_op: bool = False, when: Function | None = None
-    ) -> Decorator:
+    def rewrite(self, *ops: OpLike, with_op: bool = False, when: When | None = None) -> Decorator:
         """``batchrules.rewrite``. It never yields, since it runs ahead of every batching rule."""
         return self._decorator("rewrite", ops, with_op=with_op, when=when)
 
@@ -111,7 +110,7 @@ class Family:
 
         def register(formula: Function) -> Function:
             pattern = functools.partial(backward_formulas.differentiable_backward, formula)
-            self.rewrite(op, with_op=True)(pattern)
+            self.rewrite(op, with_op=True, when=backward_formulas.MAY_BE_DIFFERENTIATED)(pattern)
             return formula
 
         return register

@@ -14,8 +14,10 @@ from batchrules import native
 from batchrules._torch import compile_caches, contiguity, cudnn, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.core import empty_batch, kernels, older_vmap, registry, subscripts
+from batchrules.core.conditions import ALWAYS
 from batchrules.core.ops import OpLike, overloads, suggest
 from batchrules.core.registry import Declaration, Entry, Kind
+from batchrules.native.gate import Gate
 
 _KERNELS = {
     "rule": (dispatcher.RULE_KEY, kernels.rule_kernel),
@@ -38,11 +40,13 @@ class _Connection:
         key, make_kernel = _KERNELS[kind]
         self.stack = kernels.Stack()
         self.override = dispatcher.Override(op, key, functools.partial(make_kernel, op, self.stack))
+        self.gate = Gate(op, self.override)
 
     def serve(self, entries: list[Entry]) -> None:
         """A user's ``register_vmap`` rule comes before the library's, as a user's rule does."""
         yields = self.override.covers_register_vmap
-        self.stack.entries = tuple(e for e in entries if not (yields and e.is_ours))
+        self.stack.entries = served = tuple(e for e in entries if not (yields and e.is_ours))
+        self.gate.admit(tuple(row for e in served for row in (e.when.rows if e.when else ALWAYS)))
 
     def close(self) -> None:
         self.stack.entries = ()

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from batchrules._torch import dispatcher, layers
 from batchrules.core.batched import Batched
+from batchrules.core.conditions import Check
 from batchrules.core.registry import Function
 from batchrules.core.results import map_batched
+from batchrules.native.gate import Gate
 
 _overrides: list[dispatcher.Override] = []
 
@@ -45,20 +47,19 @@ def serve_scalars(is_wanted: bool) -> None:
     than a rule for each such op.
     """
     if is_wanted and not _overrides:
-        select, key = torch.ops.aten.select.int, dispatcher.AHEAD_OF_RULES_KEY
-        _overrides.append(dispatcher.Override(select, key, _select_kernel))
+        select = torch.ops.aten.select.int
+        _overrides.append(dispatcher.Override(select, dispatcher.BEHIND_RULES_KEY, _select_kernel))
+        Gate(select, _overrides[0]).admit(((Check("empty"),),))
     elif _overrides and not is_wanted:
         _overrides.pop().remove()
 
 
 def _select_kernel(previous: dispatcher.Kernel) -> dispatcher.Kernel:
-    select = torch.ops.aten.select.int
-
     def kernel(keyset: Any, /, x: Tensor, dim: int, index: Any) -> Any:
-        if not (layers.is_batching() or layers.is_jit_tracing()) and x.dim() == 1:
+        if layers.is_in_pytorchs_rule() and not layers.is_jit_tracing() and x.dim() == 1:
             size = x.size(0)
             if isinstance(size, int) and size == 0:
                 return x.new_zeros(())
-        return dispatcher.on_to_rules(select, keyset, x, dim, index)
+        return previous(keyset, x, dim, index)
 
     return kernel

@@ -27,9 +27,9 @@ class Stack:
         entries = self.entries
         if layers.is_jit_tracing():  # It cannot follow the sizes that ours read off wrappers.
             entries = tuple(entry for entry in entries if not entry.is_ours)
-        if len(entries) == 1 and entries[0].when is None:  # The usual case, at a third of the cost.
+        if len(entries) == 1 and entries[0].when is None:
             return entries
-        return [e for e in entries if e.when is None or e.when(*args, **kwargs)]
+        return [e for e in entries if e.when is None or e.when.holds(args, kwargs)]
 
 
 # While set, every rule and rewrite is called as ``watcher(entry, *args, **kwargs)``.

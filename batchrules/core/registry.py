@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from batchrules._torch import dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
+from batchrules.core.conditions import Bound, When, bound
 from batchrules.core.ops import OpLike, foreign_name, is_absent, overloads, suggest
 from batchrules.core.signature import signature
 from batchrules.families import FAMILIES
@@ -45,7 +46,7 @@ class Declaration:
     function: Function
     family: str | None = None
     with_op: bool = False
-    when: Function | None = None
+    when: When | None = None
     takes_empty_batch: bool = False
     # Why a family's rule takes the place of PyTorch's own. Without a reason, it yields.
     replaces: str | None = None
@@ -70,7 +71,7 @@ class Entry:
     # By default an empty batch is shown to a rule as one slice of zeros.
     takes_empty_batch: bool
     # A quick test of whether a call concerns the function at all.
-    when: Function | None
+    when: Bound | None
     # The declared reason, if PyTorch has a rule for this overload.
     replaces: str | None
     token: str
@@ -116,7 +117,7 @@ Decorator = Callable[[Function], Registration]
 def rule(
     *ops: OpLike,
     with_op: bool = False,
-    when: Function | None = None,
+    when: When | None = None,
     takes_empty_batch: bool = False,
 ) -> Decorator:
     """Register how to compute ``ops`` for a whole batch, ahead of any rule that they have.
@@ -127,13 +128,14 @@ def rule(
 
     ``with_op`` passes the overload being served as a first argument. ``when`` gets the call as
     dispatched, with per-sample tensors and without defaults; if it says no, the call skips the
-    function and most of the cost of reaching it. With ``takes_empty_batch``, a batch of no slices
-    arrives as it is, and not as one slice of zeros.
+    function and most of the cost of reaching it. It may also be a condition from
+    ``authoring.only``. With ``takes_empty_batch``, a batch of no slices arrives as it is, and not
+    as one slice of zeros.
     """
     return decorator("rule", ops, with_op=with_op, when=when, takes_empty_batch=takes_empty_batch)
 
 
-def rewrite(*ops: OpLike, with_op: bool = False, when: Function | None = None) -> Decorator:
+def rewrite(*ops: OpLike, with_op: bool = False, when: When | None = None) -> Decorator:
     """Register how to compute ``ops`` for one sample, in other ops.
 
     The function takes and returns ordinary tensors. It runs under every ``torch.func``
@@ -247,7 +249,7 @@ def _entries_for(declaration: Declaration, ops: list[OpOverload]) -> list[Entry]
             functools.partial(d.function, op) if d.with_op else d.function,
             d.family,
             d.takes_empty_batch,
-            d.when,
+            None if d.when is None else bound(d.when, signature(op)),
             d.replaces if d.replaces and dispatcher.has_own_rule(op) else None,
             d.token,
         )

@@ -28,6 +28,9 @@ class Signature:
         self.defaults = tuple(_default(a) for a in schema.arguments if not a.kwarg_only)
         self.keyword_defaults = {a.name: _default(a) for a in schema.arguments if a.kwarg_only}
         self.tensors = tuple(slot for slot, a in arguments.items() if _holds_tensors(a))
+        self.tensor_lists = frozenset(
+            i for i, a in enumerate(schema.arguments) if _lists_tensors(a)
+        )
         self.written = tuple(slot for slot, a in arguments.items() if _is_written(a))
         self.result_is_tensor = tuple(_holds_tensors(r) for r in schema.returns)
         self.result_is_list = tuple(r.type.kind() == "ListType" for r in schema.returns)
@@ -94,6 +97,11 @@ def map_at(
 
 def _holds_tensors(argument: Any) -> bool:
     return "Tensor" in str(argument.type)
+
+
+def _lists_tensors(argument: Any) -> bool:
+    lists = "List[Tensor]", "List[Optional[Tensor]]", "Optional[List[Tensor]]"
+    return str(argument.type) in lists
 
 
 def _is_written(argument: Any) -> bool:

@@ -23,11 +23,7 @@ _NO_PADDING, _MAX = -1, 2
 _MANY_POSITIONS = 128
 
 
-def _is_active(*args: Any) -> bool:
-    return scope.is_active()
-
-
-@family.rule(aten.mm.default, aten.bmm.default, replaces=_REPLACES, when=_is_active)
+@family.rule(aten.mm.default, aten.bmm.default, replaces=_REPLACES, when=scope.IS_ACTIVE)
 def product(a: Batched, b: Batched) -> Any:
     """The dim that is summed over runs through the positions at which the weight was used."""
     if not (a.ndim == b.ndim > 1 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]):
@@ -39,7 +35,7 @@ def product(a: Batched, b: Batched) -> Any:
     return making.from_outer(a.expand(ndim=3).mT, b.expand(ndim=3), shape)
 
 
-@family.rewrite(aten.ger.default, when=_is_active)
+@family.rewrite(aten.ger.default, when=scope.IS_ACTIVE)
 def outer_product(a: Tensor, b: Tensor) -> Any:
     """The gradient of the matrix in ``matrix @ vector``, which would be an entrywise product."""
     fits = a.dim() == b.dim() == 1 and a.dtype == b.dtype and not ask.under_autocast()
@@ -48,7 +44,7 @@ def outer_product(a: Tensor, b: Tensor) -> Any:
     return a[:, None].mm(b[None])
 
 
-@family.rewrite(aten.bilinear.default, when=_is_active)
+@family.rewrite(aten.bilinear.default, when=scope.IS_ACTIVE)
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     """A linear layer on the products of the two inputs' entries."""
     tensors = [a, b, weight] if bias is None else [a, b, weight, bias]
@@ -65,7 +61,7 @@ def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     return F.linear((a[..., None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias)
 
 
-@family.rewrite(aten.index.Tensor, when=_is_active)
+@family.rewrite(aten.index.Tensor, when=scope.IS_ACTIVE)
 def rows_by_index(table: Tensor, indices: Sequence[Tensor | None]) -> Any:
     """``table[ids]`` is an embedding, but its backward starts from a table of zeros per sample."""
     if len(indices) != 1 or not _is_lookup(table, ids := indices[0]):
@@ -74,14 +70,16 @@ def rows_by_index(table: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return F.embedding(torch.where(ids < 0, ids + len(table), ids), table)
 
 
-@family.rewrite(aten.index_select.default, when=_is_active)
+@family.rewrite(aten.index_select.default, when=scope.IS_ACTIVE)
 def selected_rows(table: Tensor, dim: int, ids: Tensor) -> Any:
     if dim not in (0, -2) or ids.dim() != 1 or not _is_lookup(table, ids):
         return NotImplemented
     return F.embedding(ids, table)
 
 
-@family.rule(aten.convolution_backward.default, replaces=_REPLACES, when=_is_active, with_op=True)
+@family.rule(
+    aten.convolution_backward.default, replaces=_REPLACES, when=scope.IS_ACTIVE, with_op=True
+)
 def convolution(op: OpOverload, grad: Batched, x: Batched, weight: Batched, *rest: Any) -> Any:
     """A linear layer on patches. If transposed, the input and the output change places."""
     *options, (wants_x, wants_weight, wants_bias) = rest
@@ -134,7 +132,7 @@ def _kernel_grad(
     return Batched(result)
 
 
-@family.rule(aten.embedding_dense_backward.default, replaces=_REPLACES, when=_is_active)
+@family.rule(aten.embedding_dense_backward.default, replaces=_REPLACES, when=scope.IS_ACTIVE)
 def embedding(grad: Batched, indices: Batched, height: int, padding: int, by_freq: bool) -> Any:
     if not _lookup_pays(grad, indices, height):
         return NotImplemented
@@ -144,7 +142,7 @@ def embedding(grad: Batched, indices: Batched, height: int, padding: int, by_fre
     return _as_lookup(rows, table, height)
 
 
-@family.rule(aten._embedding_bag_backward.default, replaces=_REPLACES, when=_is_active)
+@family.rule(aten._embedding_bag_backward.default, replaces=_REPLACES, when=scope.IS_ACTIVE)
 def embedding_bag(grad: Batched, indices: Batched, *rest: Any) -> Any:
     offsets, bag_of, bag_size, winners, height, by_freq, mode, _, scales, padding = rest
     # Some releases count frequencies by an index's rank, which moving the padding would change.
@@ -162,7 +160,7 @@ def embedding_bag(grad: Batched, indices: Batched, *rest: Any) -> Any:
     return _as_lookup(rows, table, height)
 
 
-@family.rule(aten.slice_backward.default, replaces=_REPLACES, when=_is_active)
+@family.rule(aten.slice_backward.default, replaces=_REPLACES, when=scope.IS_ACTIVE)
 def small_part(grad: Batched, shape: Sequence[int], *where: int) -> Any:
     """A bias cut from one flat vector of weights, or the first rows of a table of positions."""
     if making.is_factored(grad) or not weights.awaits_gradient(shape):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from batchrules._torch import thread_flags
 from batchrules.core import dispatch
+from batchrules.core.conditions import Switch
 
 _FLAG = "batchrules.factored"
 
@@ -34,7 +35,8 @@ class _Rules:
     """Installed until the last thread leaves its block, if the user has not installed them."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+        self._lock, self._undo = threading.Lock(), contextlib.ExitStack()
+        self.users = Switch()
 
     def __enter__(self) -> None:
         # Registered only now, so that programs which never ask for factors pay nothing for them.
@@ -42,13 +44,15 @@ class _Rules:
         with self._lock:
             if not dispatch.is_installed():
                 self._undo.enter_context(dispatch.installed())
-            self._users += 1
+            self.users.state.value += 1
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
-            self._users -= 1
-            if not self._users:
+            self.users.state.value -= 1
+            if not self.users.state.value:
                 self._undo.close()
 
 
 _rules = _Rules()
+
+IS_ACTIVE = _rules.users.is_on & (lambda *_: is_active())

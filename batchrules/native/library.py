@@ -61,9 +61,13 @@ def instruction_sets() -> list[str]:
     return names[names.index(chosen) :] if chosen in names else ["baseline"]
 
 
+def is_switched_off() -> bool:
+    return os.environ.get(SWITCH, "").lower() in ("0", "false", "off", "no")
+
+
 @functools.cache
 def _best() -> Library | Unavailable:
-    if os.environ.get(SWITCH, "").lower() in ("0", "false", "off", "no"):
+    if is_switched_off():
         return Unavailable(f"{SWITCH} turns the C++ kernels off")
     problems = []
     for name in instruction_sets():

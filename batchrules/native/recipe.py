@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 DIRECTORY = Path(__file__).resolve().parent / "cpp"
+GATE = DIRECTORY / "gate"
 
 # The kernels say themselves where to fuse a multiply and an add: some must round as ATen does.
 FLAGS = [
@@ -23,10 +24,10 @@ INSTRUCTION_SETS = {
 }
 
 
-def sources() -> list[Path]:
-    return sorted([*DIRECTORY.glob("*.cpp"), *DIRECTORY.glob("*.h")])
+def sources(directory: Path = DIRECTORY) -> list[Path]:
+    return sorted([*directory.glob("*.cpp"), *directory.glob("*.h")])
 
 
-def source_digest() -> int:
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources())).digest()
+def source_digest(directory: Path = DIRECTORY) -> int:
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources(directory))).digest()
     return int.from_bytes(digest[:8], "big")

@@ -4,13 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, named_arguments
+from batchrules.authoring import Family, OpOverload, ask, aten, named_arguments, only
 from batchrules.rules.attention.unfused import unfused_attention
 
 family = Family("attention")
 
 
-@family.rewrite(aten.scaled_dot_product_attention)
+@family.rewrite(
+    aten.scaled_dot_product_attention,
+    when=only.requires_grad("attn_mask") | only.unequal("dropout_p", 0),
+)
 def attention_unfused(
     query: Tensor,
     key: Tensor,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, ask, aten, gradients
+from batchrules.authoring import Family, ask, aten, gradients, only
 from batchrules.rules.attention.unfused import unfused_attention
 
 family = Family("derivatives")
@@ -15,7 +15,7 @@ family = Family("derivatives")
 _HEADS = 1
 
 
-@family.rewrite(aten.scaled_dot_product_attention)
+@family.rewrite(aten.scaled_dot_product_attention, when=only.beyond_one_reverse_pass)
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:

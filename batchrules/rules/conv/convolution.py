@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, aten, per_sample
+from batchrules.authoring import Batched, Family, aten, only, per_sample
 
 family = Family("convolution")
 
@@ -26,6 +26,7 @@ _CHANNEL_BLOCK = 8
 _BLOCKED_LEAD = 4
 # With more taps, ``by_shifts`` makes too many products.
 _MOST_TAPS = 9
+_LEAST_ELEMENTS = 1
 
 
 class Window(NamedTuple):
@@ -44,6 +45,7 @@ Method = Callable[[Tensor, Tensor, Window], Tensor]
 @family.rule(
     aten.convolution_backward.default,
     replaces="is slower at the weight's gradient for few patches or odd channel counts",
+    when=only.batched("grad_output") & only.batched("input") & only.large(_LEAST_ELEMENTS),
 )
 def convolution_backward(
     grad: Batched,

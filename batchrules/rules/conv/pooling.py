@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, merge_first_dim, refuse
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    merge_first_dim,
+    only,
+    refuse,
+)
 
 family = Family("pooling")
 
@@ -43,7 +52,10 @@ def max_unpool(op: OpOverload, x: Tensor, indices: Tensor, *args: Any) -> Tensor
 
 
 @family.rewrite(
-    aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward, with_op=True
+    aten.max_pool2d_with_indices_backward,
+    aten.max_pool3d_with_indices_backward,
+    with_op=True,
+    when=only.beyond_one_reverse_pass,
 )
 def max_pool_backward(op: OpOverload, *args: Any) -> Tensor:
     """Its derivative is that of ``max_unpool``, and has the same fault."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import TORCH_RELEASE, Family, OpOverload, ask, aten, laid_out_like
+from batchrules.authoring import TORCH_RELEASE, Family, OpOverload, ask, aten, laid_out_like, only
 
 family = Family("random_like")
 
@@ -52,11 +52,13 @@ def complex_dropout(op: OpOverload, x: Tensor, p: float, train: bool) -> Tensor:
     return x.mul_(mask).add_(shift) if ask.writes(op) else x * mask + shift
 
 
+_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
+
 if TORCH_RELEASE >= (2, 16):  # Before, eager refuses complex input too.
     family.rewrite(
         *(aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_),
         *(aten.alpha_dropout, aten.alpha_dropout_),
         *(aten.feature_alpha_dropout, aten.feature_alpha_dropout_),
         with_op=True,
-        when=lambda x, p, train: train and p > 0 and x.is_complex(),
+        when=only.dtype(0, *_COMPLEX) & (lambda x, p, train: train and p > 0),
     )(complex_dropout)

@@ -15,6 +15,7 @@ from batchrules.authoring import (
     ask,
     assign,
     aten,
+    only,
     per_sample,
     rehearse,
 )
@@ -26,6 +27,7 @@ Indices = Sequence[Tensor | None]
 
 _IN_PLACE = (aten.index_put_.default, aten._index_put_impl_.default)
 MASKS = (torch.bool, torch.uint8)
+HAS_MASK = only.dtype("indices", *MASKS)
 
 
 @family.rule(
@@ -33,6 +35,7 @@ MASKS = (torch.bool, torch.uint8)
     aten.index_put.default,
     replaces="takes a mask's rank for that of its indices, and misplaces the batch",
     with_op=True,
+    when=HAS_MASK,
 )
 def mask_among_indices(
     op: OpOverload, x: Batched, indices: list[Batched | None], *rest: Any
@@ -70,7 +73,7 @@ def index_put_in_place(
     return per_sample(put, x, indices, values)
 
 
-@family.rewrite(aten.index_put.default, *_IN_PLACE, with_op=True)
+@family.rewrite(aten.index_put.default, *_IN_PLACE, with_op=True, when=HAS_MASK)
 def put_under_batched_mask(
     op: OpOverload, x: Tensor, indices: Indices, values: Tensor, accumulate: bool, *unsafe: bool
 ) -> Any:

@@ -7,14 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, peel
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only, peel
 from batchrules.rules.indexing import whole_rows
 from batchrules.rules.indexing.indices import checked_index, flat, offset, size_along, slice_numbers
 
 family = Family("embedding")
 
 
-@family.rule(aten.embedding, replaces="lets an index reach the neighbour's table")
+@family.rule(
+    aten.embedding,
+    replaces="lets an index reach the neighbour's table",
+    when=only.batched("weight") | only.equal("scale_grad_by_freq", True) | only.strided("indices"),
+)
 def embedding(
     weight: Batched, indices: Batched, padding_idx: int, scale_grad_by_freq: bool, sparse: bool
 ) -> Batched:

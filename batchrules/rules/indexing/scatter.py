@@ -4,7 +4,16 @@ from typing import Any
 
 import torch
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, laid_out_like, rehearse
+from batchrules.authoring import (
+    Batched,
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    laid_out_like,
+    only,
+    rehearse,
+)
 from batchrules.rules.indexing import whole_rows
 from batchrules.rules.indexing.indices import checked_index, numel, size_along
 
@@ -31,6 +40,7 @@ def scatter_in_place(
     aten.scatter_reduce_.two,
     replaces="is slower where the index picks whole rows, as in graph networks",
     with_op=True,
+    when=only.strided("index") & only.large(whole_rows.MIN_ELEMENTS),
 )
 def by_whole_rows(
     op: OpOverload, x: Batched, dim: int, index: Batched, *args: Any, **kwargs: Any
@@ -65,6 +75,7 @@ def _is_row_index(index: Batched, x: Batched, dim: int) -> bool:
 @family.rule(
     aten.gather.default,
     replaces="makes a gradient of a shared input per slice under an outer backward pass",
+    when=only.shared("self") & only.requires_grad("self"),
 )
 def gather_from_shared(x: Batched, dim: int, index: Batched, *, sparse_grad: bool) -> Any:
     if not (x.is_shared and 0 < x.ndim == index.ndim and ask.records_grad(x.value)):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample, rehearse
-from batchrules.rules.indexing.advanced import MASKS, Indices, without_masks
+from batchrules.rules.indexing.advanced import HAS_MASK, MASKS, Indices, without_masks
 from batchrules.rules.indexing.indices import common_length, flat
 
 family = Family("dynamic_shapes")
@@ -28,7 +28,7 @@ def nonzero(x: Batched) -> Batched:
     return Batched(x.move().nonzero()[:, 1:].reshape(x.batch_size, count, x.ndim))
 
 
-@family.rule(aten.index.Tensor, replaces=REFUSES, with_op=True)
+@family.rule(aten.index.Tensor, replaces=REFUSES, with_op=True, when=HAS_MASK)
 def index_by_mask(op: OpOverload, x: Batched, indices: list[Batched | None]) -> Any:
     if not any(i is not None and i.dtype in MASKS and not i.is_shared for i in indices):
         return NotImplemented

@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample, rehearse
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only, per_sample, rehearse
 
 family = Family("addmm")
 
 _OPS = (aten.addmm.default, aten.addmv, aten.addbmm, aten.baddbmm.default)
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @family.rule(
     *_OPS,
     replaces="passes a NaN in the addend on although beta is 0",
     with_op=True,
-    when=lambda *_, beta=1, **__: beta == 0,
+    when=only.equal("beta", 0),
 )
 def ignored_addend(
     op: OpOverload, addend: Batched, a: Batched, b: Batched, *, beta: Any, alpha: Any
@@ -32,16 +33,15 @@ def ignored_addend(
     return per_sample(op, zeros, a, b, alpha=alpha).contiguous()
 
 
-def _scales_integers_by_floats(addend: Tensor, *_: Tensor, **scales: Any) -> bool:
-    is_exact = not (addend.is_floating_point() or addend.is_complex())
-    return is_exact and any(isinstance(scale, float) for scale in scales.values())
+def _scales_by_floats(*_: Tensor, **scales: Any) -> bool:
+    return any(isinstance(scale, float) for scale in scales.values())
 
 
 @family.rule(
     *_OPS,
     replaces="returns floats for integer operands and float scales",
     with_op=True,
-    when=_scales_integers_by_floats,
+    when=only.dtype("self", *_INTEGERS) & _scales_by_floats,
 )
 def integer_scales(op: OpOverload, *operands: Batched, beta: Any, alpha: Any) -> Any:
     """The kernels truncate the scales."""
@@ -49,11 +49,7 @@ def integer_scales(op: OpOverload, *operands: Batched, beta: Any, alpha: Any) ->
     return per_sample(op, *operands, beta=int(beta), alpha=int(alpha))
 
 
-def _has_strided_batched_bias(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return bias is not None and not bias.is_contiguous() and bool(ask.batch_levels(bias))
-
-
-@family.rewrite(aten.linear, with_op=True, when=_has_strided_batched_bias)
+@family.rewrite(aten.linear, with_op=True, when=only.strided("bias") & only.batched("bias"))
 def dense_bias(op: OpOverload, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A bias batched along its last dim would pass that layout to a result that callers view."""
     return op(x, weight, bias.contiguous())

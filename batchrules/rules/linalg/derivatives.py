@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, without_autocast
+from batchrules.authoring import Family, OpOverload, ask, aten, only, without_autocast
 
 family = Family("derivatives")
 
 
-@family.rewrite(aten.linalg_solve.default, aten.linalg_solve_ex.default, with_op=True)
+@family.rewrite(
+    aten.linalg_solve.default, aten.linalg_solve_ex.default, with_op=True, when=only.under("Jvp")
+)
 def solve(op: OpOverload, a: Tensor, b: Tensor, *, left: bool, **options: bool) -> Any:
     if not (_is_square(a) and b.numel() and ask.tangent_is_differentiated(a, b)):
         return NotImplemented
@@ -53,7 +55,13 @@ def det(op: OpOverload, a: Tensor) -> Any:
     return by_svd.where(is_singular, sign * diagonal.cumprod(-1)[..., -1])
 
 
-@family.rewrite(aten.linalg_slogdet.default, aten.slogdet.default, aten.logdet, with_op=True)
+@family.rewrite(
+    aten.linalg_slogdet.default,
+    aten.slogdet.default,
+    aten.logdet,
+    with_op=True,
+    when=only.under("Jvp"),
+)
 def log_det(op: OpOverload, a: Tensor) -> Any:
     if not (_is_square(a) and ask.tangent_is_differentiated(a)):
         return NotImplemented

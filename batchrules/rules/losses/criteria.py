@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, refuse
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only, refuse
 
 family = Family("losses")
 
@@ -20,6 +20,7 @@ family.composite(aten.multilabel_margin_loss)
     aten.huber_loss,
     replaces="fails when two vmaps each batch one operand",
     with_op=True,
+    when=only.under("Vmap", count=2) | only.unlike(0, 1) | only.empty | only.autocast,
 )
 def pointwise_loss(op: OpOverload, x: Batched, y: Batched, reduction: int, *args: float) -> Batched:
     return _reduce(op(*_broadcast(x, y), _NONE, *args), reduction)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, ask, aten
+from batchrules.authoring import Family, ask, aten, only
 
 family = Family("derivatives")
 
@@ -20,12 +20,12 @@ def _has_tangent(grad: Tensor, x: Tensor, y: Tensor, *_: Any) -> bool:
     return ask.has_tangent(grad, x, y)
 
 
-@family.rewrite(aten.mse_loss_backward.default, when=_has_tangent)
+@family.rewrite(aten.mse_loss_backward.default, when=only.forward_mode & _has_tangent)
 def mse_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int) -> Tensor:
     return _weighted(2 * (x - y), grad, x, reduction)
 
 
-@family.rewrite(aten.huber_loss_backward.default, when=_has_tangent)
+@family.rewrite(aten.huber_loss_backward.default, when=only.forward_mode & _has_tangent)
 def huber_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int, delta: float) -> Tensor:
     error = x - y
     return _weighted(
@@ -33,7 +33,7 @@ def huber_loss_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int, delt
     )
 
 
-@family.rewrite(aten.smooth_l1_loss_backward.default, when=_has_tangent)
+@family.rewrite(aten.smooth_l1_loss_backward.default, when=only.forward_mode & _has_tangent)
 def smooth_l1_loss_backward(
     grad: Tensor, x: Tensor, y: Tensor, reduction: int, beta: float
 ) -> Tensor:

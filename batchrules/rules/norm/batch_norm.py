@@ -14,6 +14,7 @@ from batchrules.authoring import (
     ask,
     aten,
     map_batched,
+    only,
     overwrite,
     per_sample,
     rehearse,
@@ -28,6 +29,7 @@ family = Family("batch_norm")
     aten.miopen_batch_norm,
     replaces="loses the update of running statistics that do not lie slice after slice",
     with_op=True,
+    when=only.equal("training", True),
 )
 def batch_norm(
     op: OpOverload,
@@ -41,7 +43,7 @@ def batch_norm(
     eps: float,
 ) -> Any:
     running = [stat for stat in (mean, var) if stat is not None]
-    if not (training and running):
+    if not running:
         return NotImplemented
     if momentum and any(stat.is_shared for stat in running):
         if x.is_shared and not all(stat.is_shared for stat in running):
@@ -128,15 +130,11 @@ def backward(grad: Batched, x: Batched, *args: Any) -> Any:
     )
 
 
-def _shares_data(grad: Tensor, x: Tensor, *_: Any) -> bool:
-    return ask.vmaps()[-1].level not in ask.batch_levels(grad) | ask.batch_levels(x)
-
-
 @family.rule(
     aten.native_batch_norm_backward,
     replaces="fails an internal assertion if only the statistics are batched",
     with_op=True,
-    when=_shares_data,
+    when=only.shared("grad_out") & only.shared("input"),
 )
 def backward_of_shared_data(op: OpOverload, grad: Batched, *args: Any) -> Any:
     return per_sample(op, Batched(grad.expand()), *args)

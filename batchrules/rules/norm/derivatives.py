@@ -13,7 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, laid_out_like, map_tensors, rehearse
+from batchrules.authoring import (
+    Family,
+    OpOverload,
+    ask,
+    aten,
+    laid_out_like,
+    map_tensors,
+    only,
+    rehearse,
+)
 from batchrules.rules.norm.standardize import standardize
 
 family = Family("derivatives")
@@ -21,7 +30,7 @@ family = Family("derivatives")
 _CHANNELS = 1
 
 
-@family.rewrite(aten.layer_norm)
+@family.rewrite(aten.layer_norm, when=only.beyond_one_reverse_pass)
 def layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
 ) -> Tensor:
@@ -32,7 +41,9 @@ def layer_norm(
     return out.to(fused.dtype).contiguous()
 
 
-@family.rewrite(aten.batch_norm, aten.instance_norm, with_op=True)
+@family.rewrite(
+    aten.batch_norm, aten.instance_norm, with_op=True, when=only.beyond_one_reverse_pass
+)
 def channel_norm(
     op: OpOverload, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> Tensor:
@@ -45,7 +56,7 @@ def channel_norm(
     return laid_out_like(fused, out.to(fused.dtype))
 
 
-@family.rewrite(aten.group_norm, with_op=True)
+@family.rewrite(aten.group_norm, with_op=True, when=only.forward_mode)
 def group_norm(
     op: OpOverload, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> Tensor:

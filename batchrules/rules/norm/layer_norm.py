@@ -11,23 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only
 
 family = Family("layer_norm")
 
+_IS_LARGE = only.large(1 << 16)
+
 # What RMSNorm records on a GPU.
 family.decomposes(aten._fused_rms_norm_backward)
-
-
-def _has_batched_weight(x: Tensor, shape: Sequence[int], weight: Tensor | None, *_: Any) -> bool:
-    return weight is not None and bool(ask.batch_levels(weight))
 
 
 @family.rule(
     aten.native_layer_norm,
     replaces="is slower: it allocates a tensor for each step around the kernel",
     with_op=True,
-    when=_has_batched_weight,
+    when=only.batched("weight") & _IS_LARGE,
 )
 def layer_norm(
     op: OpOverload,
@@ -49,6 +47,7 @@ def layer_norm(
 @family.rule(
     aten.native_layer_norm_backward,
     replaces="is slower: it allocates a tensor for each step around the kernel",
+    when=_IS_LARGE,
 )
 def layer_norm_backward(
     grad: Batched,

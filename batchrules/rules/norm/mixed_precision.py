@@ -9,16 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Family, OpOverload, ask, aten, named_arguments
+from batchrules.authoring import Family, OpOverload, ask, aten, named_arguments, only
 
 family = Family("mixed_precision")
 
 _ACTIVATIONS = ("input", "grad_out", "grad_output")
 _PARAMETERS = ("weight", "bias", "running_mean")
-
-
-def _is_half(first: Tensor, *args: Any) -> bool:
-    return first.dtype in (torch.float16, torch.bfloat16)
 
 
 @family.rewrite(
@@ -35,7 +31,7 @@ def _is_half(first: Tensor, *args: Any) -> bool:
     aten.native_batch_norm_backward,
     aten.cudnn_batch_norm_backward,
     with_op=True,
-    when=_is_half,
+    when=only.dtype(0, torch.float16, torch.bfloat16),
 )
 def in_float32(op: OpOverload, first: Tensor, *args: Any) -> Any:
     if not ask.under_vmap() or ask.is_constant(first, *(x for x in args if isinstance(x, Tensor))):

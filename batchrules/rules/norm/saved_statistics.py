@@ -10,15 +10,18 @@ from typing import Any
 
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, ask, aten, per_sample
+from batchrules.authoring import Batched, Family, ask, aten, only, per_sample
 from batchrules.rules.norm.standardize import standardize
 
 family = Family("saved_statistics")
+
+_MAY_BE_DIFFERENTIATED = only.requires_grad("input") | only.under("Jvp")
 
 
 @family.rule(
     aten.native_layer_norm_backward,
     replaces="takes the saved statistics for constants in the derivative of the weight's gradient",
+    when=_MAY_BE_DIFFERENTIATED,
 )
 def layer_norm_backward(*args: Any) -> Any:
     _, x, _, _, _, weight, _, output_mask = args
@@ -30,6 +33,7 @@ def layer_norm_backward(*args: Any) -> Any:
 @family.rule(
     aten.native_batch_norm_backward,
     replaces="takes the saved statistics for constants in the derivative of the weight's gradient",
+    when=_MAY_BE_DIFFERENTIATED,
 )
 def batch_norm_backward(*args: Any) -> Any:
     _, x, weight, *_, training, _, output_mask = args

@@ -6,16 +6,12 @@ policy before any rule or rewrite of it, so merely having one is most of the cur
 
 from typing import Any
 
-from batchrules.authoring import Family, OpOverload, ask, aten, decompose, without_autocast
+from batchrules.authoring import Family, OpOverload, ask, aten, decompose, only, without_autocast
 
 family = Family("autocast")
 
 # matmul is called too often to pay for a rewrite that it does not need.
 _COMPOSITES = [op for op in ask.autocast_composites() if op != aten.matmul.default]
-
-
-def _under_autocast(*args: Any, **kwargs: Any) -> bool:
-    return ask.under_autocast()
 
 
 # A rule is enough for these two, and cheaper: a rewrite is entered once per transform.
@@ -24,9 +20,9 @@ def _under_autocast(*args: Any, **kwargs: Any) -> bool:
     aten.baddbmm.default,
     with_op=True,
     replaces="takes the op apart before autocast casts it",
-    when=_under_autocast,
+    when=only.autocast,
 )
-@family.rewrite(*_COMPOSITES, with_op=True, when=_under_autocast)
+@family.rewrite(*_COMPOSITES, with_op=True, when=only.autocast)
 def cast_before_decomposing(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
@@ -44,7 +40,7 @@ def cast_before_decomposing(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     aten.trace,
     aten.vdot,
     with_op=True,
-    when=_under_autocast,
+    when=only.autocast,
 )
 def cast_as_one_op(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """PyTorch batches these kernels through other ops, which autocast would cast one by one."""
@@ -62,7 +58,7 @@ def cast_as_one_op(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     aten.nll_loss_nd,
     aten.tensordot,
     with_op=True,
-    when=_under_autocast,
+    when=only.autocast,
 )
 def cast_part_by_part(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Composites of the ops above. Left to vmap, their parts would not reach a rewrite."""

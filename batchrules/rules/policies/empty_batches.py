@@ -5,7 +5,7 @@ Most of them fold the batch into a dim, whose size cannot be told afterwards if 
 
 from typing import Any
 
-from batchrules.authoring import Batched, Family, OpOverload, aten, on_stand_in, per_sample
+from batchrules.authoring import Batched, Family, OpOverload, aten, on_stand_in, only, per_sample
 
 family = Family("empty_batches")
 
@@ -33,6 +33,7 @@ _NAMES = (
     *(getattr(aten, name).default for name in _NAMES),
     replaces="raises or gives the wrong shape for an empty batch",
     with_op=True,
+    when=only.empty,
     takes_empty_batch=True,
 )
 def empty_batch(op: OpOverload, x: Batched, *args: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, peel
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only, peel
 
 family = Family("tangents")
 
@@ -22,7 +22,7 @@ _MOST_COPIED = 2**20
 
 def _lacks_own_tangent(tangent: Tensor, value: Tensor) -> bool:
     of_value, of_tangent = ask.batch_levels(value), ask.batch_levels(tangent)
-    if of_value <= of_tangent or "Functionalize" in ask.transforms():
+    if "Functionalize" in ask.transforms():
         return False
     if _is_view(value) and _is_view(tangent):  # It must go on sharing the tangent of its base.
         return False
@@ -41,7 +41,7 @@ def _is_view(x: Tensor) -> bool:
 @family.rule(
     aten._has_same_storage_numel,
     replaces="lets slices share a tangent, which no in-place op can then update",
-    when=_lacks_own_tangent,
+    when=only.batched(1, beyond=0) & _lacks_own_tangent,
     takes_empty_batch=True,
 )
 def own_tangent(tangent: Batched, value: Batched) -> bool:
@@ -49,10 +49,10 @@ def own_tangent(tangent: Batched, value: Batched) -> bool:
     return False
 
 
-@family.rewrite(aten.clone, with_op=True, when=lambda *_, **__: ask.transforms()[-1] == "Jvp")
+@family.rewrite(aten.clone, with_op=True, when=only.innermost("Jvp") & only.batched("self"))
 def clone(op: OpOverload, x: Tensor, *, memory_format: torch.memory_format | None) -> Any:
     """A clone is there to be written to, whatever its size."""
-    if x.layout != torch.strided or not ask.batch_levels(x):
+    if x.layout != torch.strided:
         return NotImplemented
     value, tangent = forward_ad.unpack_dual(x)
     if tangent is None or ask.batch_levels(value) <= ask.batch_levels(tangent):

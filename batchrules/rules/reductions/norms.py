@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, assign, aten, refuse
+from batchrules.authoring import Batched, Family, OpOverload, ask, assign, aten, only, refuse
 
 family = Family("reductions")
 
@@ -76,7 +76,7 @@ def _shrinkage(x: Tensor, p: float, dims: list[int], limit: float) -> Tensor:
     aten.renorm.default,
     aten.renorm_.default,
     with_op=True,
-    when=lambda x, *_: x.dtype in (torch.float16, torch.bfloat16),
+    when=only.dtype(0, torch.float16, torch.bfloat16),
 )
 def renorm_with_tangent(op: OpOverload, x: Tensor, *options: Any) -> Any:
     """PyTorch gives a half-precision result a float32 tangent."""

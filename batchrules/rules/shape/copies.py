@@ -13,6 +13,7 @@ from batchrules.authoring import (
     assign,
     aten,
     map_batched,
+    only,
     overloads,
     per_sample,
     refuse,
@@ -59,7 +60,7 @@ def fill(x: Batched, value: Batched) -> Batched:
     aten.fill_.Tensor,
     replaces="raises under an outer grad",
     with_op=True,
-    when=lambda x, value: bool(ask.batch_levels(value)),
+    when=only.batched("value"),
 )
 def fill_(op: OpOverload, x: Batched, value: Batched) -> None:
     if value.ndim:
@@ -67,7 +68,7 @@ def fill_(op: OpOverload, x: Batched, value: Batched) -> None:
     assign(x.move(), value.move(ndim=x.ndim))
 
 
-@family.rewrite(aten.fill_.Tensor)
+@family.rewrite(aten.fill_.Tensor, when=only.forward_mode)
 def fill_with_tangent(x: Tensor, value: Tensor) -> Tensor:
     """If ``x`` has no tangent yet, PyTorch fills in one that is not batched."""
     if value.dim() or not (ask.under_vmap() and ask.has_tangent(value)):

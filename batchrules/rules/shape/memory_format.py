@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from batchrules.authoring import Batched, Family, OpOverload, aten, refuse
+from batchrules.authoring import Batched, Family, OpOverload, aten, only, refuse
 
 family = Family("memory_format")
 
@@ -20,7 +20,7 @@ _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
     aten.zeros_like,
     replaces="refuses channels-last, or applies it to the whole batch",
     with_op=True,
-    when=lambda *_, memory_format=None, **__: memory_format in _RANKS,
+    when=only.equal("memory_format", *_RANKS),
 )
 def channels_last(op: OpOverload, x: Batched, *args: Any, memory_format: Any, **kwargs: Any) -> Any:
     if x.ndim != _RANKS[memory_format]:

@@ -19,10 +19,11 @@ from batchrules.authoring import (
     ask,
     aten,
     forward_mode_enabled,
+    only,
     outside_transforms,
     peel,
 )
-from batchrules.rules.sparse.products import LAYOUTS, has_sparse
+from batchrules.rules.sparse.products import LAYOUTS
 
 family = Family("sparse")
 
@@ -80,7 +81,7 @@ class _Product(torch.autograd.Function):
         return apart.movedim(1, 0).contiguous(), 0
 
 
-@family.rewrite(*_RANKS, with_op=True, when=has_sparse)
+@family.rewrite(*_RANKS, with_op=True, when=only.sparse(0, 1))
 def multiply(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
     if not (_is_barred(a, b) and (a.dim(), b.dim()) in _RANKS[op]):
         return NotImplemented
@@ -92,7 +93,7 @@ def multiply(op: OpOverload, a: Tensor, b: Tensor) -> Tensor:
     aten._sparse_addmm,
     aten.addmv,
     with_op=True,
-    when=lambda _, a, b, **__: has_sparse(a, b),
+    when=only.sparse(1, 2),
 )
 def multiply_and_add(
     op: OpOverload, addend: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any
@@ -105,7 +106,7 @@ def multiply_and_add(
     return product if beta == 0 else torch.add(product, addend, alpha=beta)
 
 
-@family.rewrite(aten.linear, when=has_sparse)
+@family.rewrite(aten.linear, when=only.sparse(0, 1))
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (_is_barred(x, weight, bias) and x.dim() > 0 and weight.dim() == 2):
         return NotImplemented
@@ -118,7 +119,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out + bias
 
 
-@family.rewrite(aten._sparse_mm.reduce, when=has_sparse)
+@family.rewrite(aten._sparse_mm.reduce, when=only.sparse(0, 1))
 def multiply_and_reduce(a: Tensor, b: Tensor, reduce: str) -> Tensor:
     if not (_is_barred(a, b) and a.layout == torch.sparse_csr and a.dim() == b.dim() == 2):
         return NotImplemented

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, ask, aten, per_sample
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only, per_sample
 
 family = Family("sparse")
 
@@ -42,12 +42,12 @@ def dense_dim(x: Batched) -> int:
     return x.ndim - sparse_dim(x)
 
 
-@family.rule(aten.mm.default, replaces="raises for a sparse operand", when=has_sparse)
+@family.rule(aten.mm.default, replaces="raises for a sparse operand", when=only.sparse(0, 1))
 def mm(a: Batched, b: Batched) -> Batched:
     return _product(torch.mm, a, b)
 
 
-@family.rule(aten.mv, replaces="raises for a batch of sparse matrices", when=has_sparse)
+@family.rule(aten.mv, replaces="raises for a batch of sparse matrices", when=only.sparse(0, 1))
 def mv(a: Batched, vector: Batched) -> Batched:
     if vector.ndim != 1:
         raise RuntimeError(f"mv takes a vector, but got shape {list(vector.shape)}")

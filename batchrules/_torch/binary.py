@@ -1,0 +1,110 @@
+"""Where the running torch keeps what the C++ gate reads, as in ``native/cpp/gate/torch.h``."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from batchrules._torch import layers
+
+_F: Any = torch._C._functorch
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+# More words than a tensor's wrapper has.
+_SEARCHED = 64
+
+# The keys of tensors that have plain sizes, and no Python behind them.
+_ORDINARY = (
+    *("CPU", "CUDA", "MPS", "XPU", "AutogradCPU", "ADInplaceOrView"),
+    *("Conjugate", "Negative", "ZeroTensor", "FuncTorchBatched", "FuncTorchGradWrapper"),
+)
+_LAYERS = "_ZN2at9functorch20getDynamicLayerStackEv"
+_FUNCTIONS = (
+    "aoti_torch_get_numel",
+    "aoti_torch_get_dim",
+    "aoti_torch_get_sizes",
+    "aoti_torch_get_dtype",
+    "aoti_torch_is_contiguous",
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+    "_ZN3c104impl31tls_is_dispatch_keyset_excludedENS_14DispatchKeySetE",
+    _LAYERS,
+    "_ZN5torch8autograd14ForwardADLevel14try_get_by_idxEm",
+    "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
+    "_ZN3c1012WarningUtils19get_warning_handlerEv",
+    "_ZN3c1012WarningUtils19set_warning_handlerEPNS_14WarningHandlerE",
+)
+
+
+@functools.cache
+def libtorch() -> ctypes.CDLL:
+    """On Linux."""
+    path = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
+    return ctypes.CDLL(str(path), os.RTLD_NOLOAD)
+
+
+def describe() -> list[int]:
+    """The fields of ``Torch``. Raises ``OSError`` or ``ValueError`` where one is not found."""
+    ordinary = layers.keyset(*_ORDINARY).raw_repr() | layers.autocast_bits()
+    keys = ordinary, key_bits("FuncTorchBatched"), key_bits("FuncTorchGradWrapper")
+    return [*_measure(), *keys, layers.autocast_bits(), *map(address_of, _FUNCTIONS)]
+
+
+def address_of(symbol: str) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(libtorch(), symbol))
+
+
+def held_by(bound: Any) -> int:
+    """The C++ object of an instance of a pybind11 class, which is its first field."""
+    return _word(id(bound) + object.__basicsize__)
+
+
+def key_bits(name: str) -> int:
+    return layers.keyset(name).raw_repr()
+
+
+def transform_bits(*kinds: str) -> int:
+    return sum(1 << getattr(_F.TransformType, kind).value for kind in kinds)
+
+
+def code_of(value: Any) -> int:
+    """The number that stands for a dtype, a memory format or an integer in C++."""
+    if isinstance(value, torch.dtype | torch.memory_format):
+        # Both are a Python object's head and then the enum, of one byte.
+        return ctypes.c_int8.from_address(id(value) + object.__basicsize__).value
+    return operator.index(value)
+
+
+def _measure() -> tuple[int, int, int]:
+    """These move with any new field, so they are looked up in real objects."""
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        with torch._C._DisableTorchDispatch():
+            plain = torch.empty(1, device="cpu")
+        with layers.vmap_level(1) as level:
+            batched, tracked = layers.wrap(plain, 0, level), _F._wrap_for_grad(plain, level)
+            stack = ctypes.CFUNCTYPE(ctypes.c_void_p)(address_of(_LAYERS))()
+            layer_size = (_word(stack + _WORD) - _word(stack)) // level
+            kind = ctypes.c_int32.from_address(_word(stack + _WORD) - layer_size).value
+        keys_at = _offset(batched._cdata, torch._C._dispatch_keys(batched).raw_repr())
+        wrapped_at = _offset(batched._cdata, plain._cdata)
+        for wrapper in (batched._cdata, tracked._cdata):
+            found = _word(wrapper + wrapped_at), _word(wrapper + wrapped_at + _WORD), 1 << kind
+            if found != (plain._cdata, level, transform_bits("Vmap")):
+                raise ValueError("a transform's wrapper or layer is not laid out as expected")
+    return keys_at, wrapped_at, layer_size
+
+
+def _word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _offset(start: int, wanted: int) -> int:
+    for offset in range(0, _SEARCHED * _WORD, _WORD):
+        if _word(start + offset) == wanted:
+            return offset
+    raise ValueError("a tensor is not laid out as expected")

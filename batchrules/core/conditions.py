@@ -1,0 +1,91 @@
+"""What ``when`` takes: a condition on a call, of which C++ can often decide a part."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from batchrules.core.signature import Signature
+
+Holds = Callable[[Sequence[Any], dict[str, Any]], Any]
+
+
+class Check(NamedTuple):
+    """A test in ``native/cpp/gate/gate.cpp``, and the fields of its ``Step``."""
+
+    name: str
+    slot: int = 0
+    other: int = 0
+    number: Any = 0
+
+
+# A call passes if it passes each check of one row. So an empty row lets every call in.
+Rows = tuple[tuple[Check, ...], ...]
+ALWAYS: Rows = ((),)
+
+
+class Bound(NamedTuple):
+    """A condition for one op. Each call for which it ``holds`` passes the ``rows``."""
+
+    holds: Holds
+    rows: Rows = ALWAYS
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Combines by ``&`` and ``|``, also with a function of the call's arguments."""
+
+    bind: Callable[[Signature], Bound]
+
+    def __and__(self, other: When) -> Condition:
+        def bind(sig: Signature) -> Bound:
+            (first, rows), (second, more) = self.bind(sig), bound(other, sig)
+            both = tuple(row + rest for row in rows for rest in more)
+            return Bound(lambda args, kwargs: first(args, kwargs) and second(args, kwargs), both)
+
+        return Condition(bind)
+
+    def __or__(self, other: When) -> Condition:
+        def bind(sig: Signature) -> Bound:
+            (first, rows), (second, more) = self.bind(sig), bound(other, sig)
+            either = rows + more
+            return Bound(lambda args, kwargs: first(args, kwargs) or second(args, kwargs), either)
+
+        return Condition(bind)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __bool__(self) -> bool:
+        raise TypeError("conditions combine by & and |, and not by 'and' and 'or'")
+
+
+When = Condition | Callable[..., Any]
+
+
+def bound(when: When, sig: Signature) -> Bound:
+    if isinstance(when, Condition):
+        return when.bind(sig)
+    return Bound(lambda args, kwargs: when(*args, **kwargs))
+
+
+def simple(holds: Holds, *checks: Check) -> Condition:
+    """One that names no argument, and that C++ knows by any of these ``checks``."""
+    return Condition(lambda _: Bound(holds, tuple((check,) for check in checks)))
+
+
+class Switch:
+    """A number that all threads share with C++, and the condition that it is not 0."""
+
+    def __init__(self) -> None:
+        self.state = state = ctypes.c_int64()
+        # The gate keeps its checks for good, and with this one the number at that address.
+        self.is_on = simple(lambda *_: state.value, Check("switched_on", number=self))
+
+    def __index__(self) -> int:
+        return ctypes.addressof(self.state)
+
+
+# While on, every call counts as large, so that tests reach on small tensors what size turns away.
+every_size = Switch()
