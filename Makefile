@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-KERNEL_SOURCES := $(wildcard $(addprefix batchrules/native/cpp/,*.cpp *.h gate/*))
+KERNEL_SOURCES := $(wildcard $(addprefix batchrules/native/cpp/,*.cpp *.h plumbing/*))
 # Their tests run a second time, on the Python rules.
 OPS_WITH_KERNELS := cdist or pdist or distance or grid_sample or bincount or histc or quantile
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-wrapv

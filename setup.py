@@ -48,10 +48,10 @@ kernels = [
     for name, flags in recipe["INSTRUCTION_SETS"].items()
     if is_x86 or not flags
 ]
-gate = [extension("gate", recipe["GATE"], [])] if sys.platform == "linux" else []
+plumbing = [extension("plumbing", recipe["PLUMBING"], [])] if sys.platform == "linux" else []
 
 setup(
-    ext_modules=[*kernels, *gate],
+    ext_modules=[*kernels, *plumbing],
     cmdclass={"build_ext": BuildSideBySide},
     options={"build_ext": {"parallel": 3}, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -1,4 +1,7 @@
-"""Every test runs seeded, on one thread, with the rules installed and vmap's fallback off."""
+"""Every test runs seeded, on one thread, with the rules installed and vmap's fallback off.
+
+The rules that leave small tensors to PyTorch take them too, except under the mark ``real_sizes``.
+"""
 
 import hypothesis
 import pytest
@@ -8,6 +11,7 @@ import batchrules
 from batchrules._torch import dispatcher
 from batchrules.factored import layers  # noqa: F401  (Else the first test to use it would add rules.)
 from tools import device
+from tools.sizes import sizes_ignored
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(
@@ -28,6 +32,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("device"):
         torch.set_default_device(config.getoption("device"))
+
+
+@pytest.fixture(autouse=True)
+def sizes(request):
+    with sizes_ignored(not request.node.get_closest_marker("real_sizes")):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Where the running torch keeps what the C++ gate reads, as in ``native/cpp/gate/torch.h``."""
+"""Where the running torch keeps what the C++ gate reads, as in ``native/cpp/plumbing/torch.h``."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _SEARCHED = 64
 _ORDINARY = (
     *("CPU", "CUDA", "MPS", "XPU", "AutogradCPU", "ADInplaceOrView"),
     *("Conjugate", "Negative", "ZeroTensor", "FuncTorchBatched", "FuncTorchGradWrapper"),
+    "Batched",  # The older vmap's wrappers, which count as plain.
 )
 _LAYERS = "_ZN2at9functorch20getDynamicLayerStackEv"
 _FUNCTIONS = (
@@ -38,6 +39,10 @@ _FUNCTIONS = (
     "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
     "_ZN3c1012WarningUtils19get_warning_handlerEv",
     "_ZN3c1012WarningUtils19set_warning_handlerEPNS_14WarningHandlerE",
+    "_ZN2at9functorch15popDynamicLayerEv",
+    "_ZN2at9functorch32popDynamicLayerAndDeleteMetadataEv",
+    "_ZN2at9functorch16pushDynamicLayerEONS0_12DynamicLayerE",
+    "_ZN3c1013InferenceMode10is_enabledEv",
 )
 
 
@@ -50,9 +55,15 @@ def libtorch() -> ctypes.CDLL:
 
 def describe() -> list[int]:
     """The fields of ``Torch``. Raises ``OSError`` or ``ValueError`` where one is not found."""
-    ordinary = layers.keyset(*_ORDINARY).raw_repr() | layers.autocast_bits()
-    keys = ordinary, key_bits("FuncTorchBatched"), key_bits("FuncTorchGradWrapper")
-    return [*_measure(), *keys, layers.autocast_bits(), *map(address_of, _FUNCTIONS)]
+    autocast = layers.autocast_bits()
+    return [
+        *_measure(),
+        *(_bits(*_ORDINARY) | autocast, _bits("FuncTorchBatched"), _bits("FuncTorchGradWrapper")),
+        *(autocast, _bits("FuncTorchVmapMode")),
+        *(_bits(*layers.SUSPENDED_BY_VMAP), _bits(*layers.AUTOGRAD)),
+        libtorch()._handle,
+        *map(address_of, _FUNCTIONS),
+    ]
 
 
 def address_of(symbol: str) -> int:
@@ -64,12 +75,11 @@ def held_by(bound: Any) -> int:
     return _word(id(bound) + object.__basicsize__)
 
 
-def key_bits(name: str) -> int:
-    return layers.keyset(name).raw_repr()
-
-
 def transform_bits(*kinds: str) -> int:
-    return sum(1 << getattr(_F.TransformType, kind).value for kind in kinds)
+    known = _F.TransformType.__members__
+    if not known.keys() >= set(kinds):
+        raise ValueError(f"the kinds of transform are {list(known)}, but got {list(kinds)}")
+    return sum(1 << known[kind].value for kind in set(kinds))
 
 
 def code_of(value: Any) -> int:
@@ -97,6 +107,10 @@ def _measure() -> tuple[int, int, int]:
             if found != (plain._cdata, level, transform_bits("Vmap")):
                 raise ValueError("a transform's wrapper or layer is not laid out as expected")
     return keys_at, wrapped_at, layer_size
+
+
+def _bits(*keys: str) -> int:
+    return layers.keyset(*keys).raw_repr()
 
 
 def _word(address: int) -> int:

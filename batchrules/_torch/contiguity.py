@@ -12,12 +12,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-import os
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
-import torch
+from batchrules._torch.binary import address_of
 
 # In mangled C++: the tensors of torch.func.vmap, and those of the older vmap.
 _CLASSES = ("2at9functorch17BatchedTensorImpl", "2at17BatchedTensorImpl")
@@ -44,17 +42,12 @@ def _entries() -> list[_Entry]:
     if sys.platform != "linux":
         return []
     try:
-        path = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
-        library = ctypes.CDLL(str(path), os.RTLD_NOLOAD)
-        return [_find(library, name) for name in _CLASSES]
+        return [_find(name) for name in _CLASSES]
     except (OSError, ValueError):
         return []
 
 
-def _find(library: ctypes.CDLL, name: str) -> _Entry:
-    def address_of(symbol: str) -> int:
-        return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
-
+def _find(name: str) -> _Entry:
     table, refusing = address_of(f"_ZTVN{name}E"), address_of(_REFUSING.format(name))
     methods = list((ctypes.c_void_p * _SEARCHED).from_address(table))
     address = table + methods.index(refusing) * ctypes.sizeof(ctypes.c_void_p)

@@ -51,8 +51,7 @@ class Override:
         """``make_kernel`` gets the earlier kernel. Both take the key set, then the arguments."""
         self.covers_fallback = not has_own_rule(op)
         previous = torch.library.get_kernel(op, key)
-        is_python = ".py:" in repr(previous)
-        is_python_rule = key == RULE_KEY and is_python
+        is_python_rule = key == RULE_KEY and is_python(previous)
         self.covers_register_vmap = is_python_rule and "_functorch" not in repr(previous)
         if is_python_rule:
             key, kernel = AHEAD_OF_RULES_KEY, _ahead_of_rules(op, make_kernel)
@@ -64,7 +63,9 @@ class Override:
         self._library.impl(op.name(), key, kernel, True)
         self._kernel = torch.library.get_kernel(op, key)
         # A Python kernel beneath may be removed, and a call that reaches it is slow anyway.
-        self.parts = None if is_python else Parts(key, self._library, self._kernel, previous)
+        self.parts = (
+            None if is_python(previous) else Parts(key, self._library, self._kernel, previous)
+        )
         self._only_rule_of = {op} if key == RULE_KEY and self.covers_fallback else set()
         _lacking_own_rule.update(self._only_rule_of)
 
@@ -119,6 +120,10 @@ def _ahead_of_rules(op: OpOverload, make_kernel: Callable[[Kernel], Kernel]) -> 
 def on_to_rules(op: OpOverload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Pass a call on from a kernel at ``AHEAD_OF_RULES_KEY``."""
     return op.redispatch(keyset - layers.keyset(AHEAD_OF_RULES_KEY), *args, **kwargs)
+
+
+def is_python(kernel: Any) -> bool:
+    return ".py:" in repr(kernel)
 
 
 def retire(kernels: list[Any]) -> None:

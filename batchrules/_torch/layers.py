@@ -15,7 +15,7 @@ _C: Any = torch._C
 _F: Any = torch._C._functorch
 
 # What entering a vmap layer turns off, and a rule needs back.
-_SUSPENDED_BY_VMAP = (
+SUSPENDED_BY_VMAP = (
     "ADInplaceOrView",
     "Batched",
     "Conjugate",
@@ -27,19 +27,13 @@ _SUSPENDED_BY_VMAP = (
     "Tracer",
     "ZeroTensor",
 )
-_AUTOGRAD = ("AutogradFunctionality", "AutogradNestedTensor", "AutogradOther")
+AUTOGRAD = ("AutogradFunctionality", "AutogradNestedTensor", "AutogradOther")
 
 
-def current_level() -> int | None:
-    return _F.maybe_current_level()
-
-
-def unwrap(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
-    return _F._unwrap_batched(tensor, level)
-
-
-def wrap(tensor: Tensor, dim: int, level: int) -> Tensor:
-    return _F._add_batch_dim(tensor, dim, level)
+current_level: Callable[[], int | None] = _F.maybe_current_level
+# From a tensor and a level to the physical tensor and its batch dim, and back.
+unwrap: Callable[[Tensor, int], tuple[Tensor, int | None]] = _F._unwrap_batched
+wrap: Callable[[Tensor, int, int], Tensor] = _F._add_batch_dim
 
 
 def transforms() -> list[str]:
@@ -222,7 +216,7 @@ def keys_below(keep_autocast: bool) -> Keys:
     keys = _keys_below.get(state)
     if keys is None:
         include = include - keyset("FuncTorchVmapMode")
-        exclude = exclude - keyset(*_SUSPENDED_BY_VMAP, *(() if inference else _AUTOGRAD))
+        exclude = exclude - keyset(*SUSPENDED_BY_VMAP, *(() if inference else AUTOGRAD))
         enabled = autocast_keys() - exclude
         if keep_autocast or not enabled.raw_repr():
             keys = Keys(include, exclude, None)

@@ -98,11 +98,20 @@ class Override:
         self.is_early = previous is None
         kernel = make_kernel(previous and previous.call_boxed)
         dispatcher.hide_from_dynamo(kernel)
-        self._library = _C._dispatch_library("IMPL", name.partition("::")[0], "", __file__, 0)
+        self._library = _C._dispatch_library(
+            "IMPL", name.partition("::")[0], _KEY_NAME, __file__, 0
+        )
         self._library.impl(name, _KEY_NAME, kernel, True)
+        self._previous = previous
+
+    @functools.cached_property
+    def parts(self) -> dispatcher.Parts | None:
+        if dispatcher.is_python(self._previous):
+            return None
+        return dispatcher.Parts(_KEY_NAME, self._library, _kernel_of(self._name), self._previous)
 
     def remove(self) -> None:
-        dispatcher.retire([_kernel_of(self._name)])
+        dispatcher.retire([(_kernel_of(self._name), vars(self).get("parts"))])
         self._library.reset()
 
 

@@ -5,6 +5,7 @@ An argument goes by its position or its name in the schema. A list counts if a t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +26,6 @@ __all__ = [
     "forward_mode",
     "innermost",
     "large",
-    "large_product",
     "plain_autograd",
     "requires_grad",
     "shared",
@@ -70,23 +70,29 @@ plain_autograd = simple(
 )
 
 
-def large(elements: int) -> Condition:
-    """A tensor has this many elements, in all slices together."""
+def large(elements: int, *product: Slot) -> Condition:
+    """A tensor has this many elements, in all slices together.
 
-    def holds(*call: Any) -> bool:
+    Given one or two arguments, it is their outer product that would, with one for each slice.
+    """
+    if len(product) > 2:
+        raise TypeError(f"only.large takes a product of at most two arguments, but got {product}")
+
+    def has_large(*call: Any) -> bool:
         return any(_may_be(count >= elements) for count in _elements(*call))
 
-    return every_size.is_on | simple(holds, Check("large", number=elements))
+    def bind(sig: Signature) -> Bound:
+        slots, readers = zip(*(_reader(sig, name) for name in dict.fromkeys(product)), strict=True)
 
+        def holds(*call: Any) -> bool:
+            each = math.prod(x.numel() for read in readers for x in _tensors(read(*call)))
+            counts = ((_plain(x).numel(), x.numel()) for x in _operands(*call))
+            return any(_may_be(each * all_ >= elements * one) for all_, one in counts)
 
-def large_product(a: Slot, b: Slot, elements: int) -> Condition:
-    """Their outer product has this many elements, in all slices together."""
+        return Bound(holds, ((Check("large_product", slots[0], slots[-1], elements),),))
 
-    def holds(a: Tensor, b: Tensor) -> bool:
-        counts = _plain(a).numel() * b.numel(), _plain(b).numel() * a.numel()
-        return any(_may_be(count >= elements) for count in counts)
-
-    return every_size.is_on | _of_pair("large_product", a, b, holds, elements)
+    is_large = Condition(bind) if product else simple(has_large, Check("large", number=elements))
+    return every_size.is_on | is_large
 
 
 def sparse(*arguments: Slot) -> Condition:
@@ -185,9 +191,7 @@ def _of_tensor(
     return Condition(bind)
 
 
-def _of_pair(
-    name: str, a: Slot, b: Slot, test: Callable[[Tensor, Tensor], Any], number: int = 0
-) -> Condition:
+def _of_pair(name: str, a: Slot, b: Slot, test: Callable[[Tensor, Tensor], Any]) -> Condition:
     def bind(sig: Signature) -> Bound:
         (slot, read), (other, read_other) = _reader(sig, a), _reader(sig, b)
         if not sig.tensor_lists.isdisjoint((slot, other)):
@@ -197,7 +201,7 @@ def _of_pair(
             pair = read(args, kwargs), read_other(args, kwargs)
             return all(isinstance(x, Tensor) for x in pair) and test(*pair)
 
-        return Bound(holds, ((Check(name, slot, other, number),),))
+        return Bound(holds, ((Check(name, slot, other),),))
 
     return Condition(bind)
 

@@ -21,6 +21,7 @@ from batchrules.core import dispatch, registry
 from batchrules.core.ops import short_name, suggest
 from batchrules.core.registry import Entry
 from batchrules.core.signature import signature
+from batchrules.native import plumbing
 
 
 def ops(options: argparse.Namespace) -> int:
@@ -72,6 +73,7 @@ def info(options: argparse.Namespace) -> int:
         "torch": torch.__version__ + untested,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "native kernels": native.status(),
+        "plumbing": plumbing.status(),
         "ops served": len(served),
         "families": ", ".join(registry.families()),
     }

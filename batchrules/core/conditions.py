@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ Holds = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
 class Check(NamedTuple):
-    """A test in ``native/cpp/gate/gate.cpp``, and the fields of its ``Step``."""
+    """A test in ``native/cpp/plumbing/gate.cpp``, and the fields of its ``Step``."""
 
     name: str
     slot: int = 0
@@ -55,7 +56,11 @@ class Condition:
 
         return Condition(bind)
 
-    __rand__, __ror__ = __and__, __or__
+    def __rand__(self, other: When) -> Condition:
+        return Condition(functools.partial(bound, other)) & self
+
+    def __ror__(self, other: When) -> Condition:
+        return Condition(functools.partial(bound, other)) | self
 
     def __bool__(self) -> bool:
         raise TypeError("conditions combine by & and |, and not by 'and' and 'or'")

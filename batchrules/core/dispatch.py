@@ -40,7 +40,7 @@ class _Connection:
         key, make_kernel = _KERNELS[kind]
         self.stack = kernels.Stack()
         self.override = dispatcher.Override(op, key, functools.partial(make_kernel, op, self.stack))
-        self.gate = Gate(op, self.override)
+        self.gate = Gate(op, self.override.parts)
 
     def serve(self, entries: list[Entry]) -> None:
         """A user's ``register_vmap`` rule comes before the library's, as a user's rule does."""

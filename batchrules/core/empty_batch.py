@@ -49,7 +49,7 @@ def serve_scalars(is_wanted: bool) -> None:
     if is_wanted and not _overrides:
         select = torch.ops.aten.select.int
         _overrides.append(dispatcher.Override(select, dispatcher.BEHIND_RULES_KEY, _select_kernel))
-        Gate(select, _overrides[0]).admit(((Check("empty"),),))
+        Gate(select, _overrides[0].parts).admit(((Check("empty"),),))
     elif _overrides and not is_wanted:
         _overrides.pop().remove()
 

@@ -15,7 +15,8 @@ from batchrules._torch.dispatcher import Kernel, OpOverload
 from batchrules.core import empty_batch, overlap, promotion, rare, results
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Entry, Function
-from batchrules.core.signature import Signature, items_at, map_at, signature
+from batchrules.core.signature import Signature, items_at, signature
+from batchrules.native import plumbing
 
 
 class Stack:
@@ -42,7 +43,7 @@ def _function_of(entry: Entry) -> Function:
 
 
 def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
-    sig = signature(op)
+    sig, (next_ticket, lift, put_back) = signature(op), plumbing.lowering()
     # Eager autocasts the ops inside a composite, and not those inside a fused kernel.
     keep_autocast = dispatcher.is_composite(op)
 
@@ -56,16 +57,8 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
                 f"{op.name()} got a tensor that escaped from vmap. Return the tensor from the "
                 "mapped function instead of storing it outside."
             )
-        wrapped = sig.complete(given, given_kwargs)
-        operands: list[Batched] = []
-
-        def unwrap(item: Any) -> Any:
-            if isinstance(item, Tensor):  # A Python number may stand in a tensor's place.
-                item = Batched(*layers.unwrap(item, level))
-                operands.append(item)
-            return item
-
-        args, kwargs = map_at(sig.tensors, unwrap, *wrapped)
+        args, kwargs = sig.complete(given, given_kwargs)
+        operands = _unwrap_in_place(sig, level, args, kwargs)
         for operand in operands:
             if operand.dim is not None:
                 batch_size = operand.batch_size
@@ -76,33 +69,59 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
         for operand in operands:
             operand.batch_size = batch_size
 
-        if dispatcher.awaits_autocast(keyset):
+        ticket = next_ticket()
+        if not ticket and dispatcher.awaits_autocast(keyset):
             return dispatcher.call_autocast(op, keyset, given, given_kwargs)
         counts = None
         if sig.written:
+            wrapped = sig.complete(given, given_kwargs)
             _refuse_shared_targets(sig, *wrapped)
             overlap.refuse(sig, *wrapped)
             counts = rare.write_counts(sig, *wrapped)
 
-        keys = layers.keys_below(keep_autocast)
-        has_rival_scalar = len(operands) > 1 and promotion.has_rival_scalar(operands)
-        is_plain = not (batch_size == 0 or keys.paused_autocast or has_rival_scalar)
+        is_odd = batch_size == 0 or (len(operands) > 1 and promotion.has_rival_scalar(operands))
         for entry in entries:
             try:
-                if is_plain:
-                    result = layers.run_below(keys, _function_of(entry), args, kwargs)
-                else:
-                    call = (entry, keys, operands, args, kwargs)
+                if is_odd or not ticket:
+                    keys = layers.keys_below(keep_autocast)
+                    call = (entry, keys, operands if is_odd else None, args, kwargs)
                     result = layers.run_below(keys, _call_adapted, call, {})
+                else:
+                    try:  # Ctrl-C can raise after any call, but not just before ``put_back``.
+                        lift()
+                        result = _function_of(entry)(*args, **kwargs)
+                    finally:
+                        put_back(ticket)
             except RuntimeError as error:
+                wrapped = sig.complete(given, given_kwargs)
                 if rare.is_left_to_pytorch(entry, error, counts, sig, *wrapped):
                     continue
                 raise
             if result is not NotImplemented:
-                return results.wrap(entry, sig, result, batch_size, level, *wrapped)
-        return _delegate(previous, sig, keyset, *wrapped)
+                return results.wrap(entry, sig, result, batch_size, level, given, given_kwargs)
+        return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
 
     return kernel
+
+
+def _unwrap_in_place(
+    sig: Signature, level: int, args: list[Any], kwargs: dict[str, Any]
+) -> list[Batched]:
+    """Put a ``Batched`` for each tensor, and list them. A Python number may be in one's place."""
+    operands = []
+    for slot in sig.tensors:
+        holder: Any = kwargs if type(slot) is str else args
+        item = holder[slot]
+        if isinstance(item, Tensor):
+            item = holder[slot] = Batched(*layers.unwrap(item, level))
+            operands.append(item)
+        elif isinstance(item, list):
+            items = [
+                Batched(*layers.unwrap(x, level)) if isinstance(x, Tensor) else x for x in item
+            ]
+            operands += (x for x in items if isinstance(x, Batched))
+            holder[slot] = items
+    return operands
 
 
 class _RunningRewrites(threading.local):
@@ -149,17 +168,18 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
 def _call_adapted(
     entry: Entry,
     keys: layers.Keys,
-    operands: list[Batched],
+    odd_operands: list[Batched] | None,
     args: list[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Call a rule in the rare cases: an empty batch, a 0-d operand of another dtype, autocast."""
-    sig, function = signature(entry.op), _function_of(entry)
-    is_empty = operands[0].batch_size == 0
-    if promotion.has_rival_scalar(operands) and not (is_empty and entry.takes_empty_batch):
-        function = promotion.as_in_eager(sig, function)
-    if is_empty and not entry.takes_empty_batch:
-        function = empty_batch.on_stand_in(function)
+    """Call a rule, also for an empty batch, a 0-d operand of another dtype, or under autocast."""
+    function = _function_of(entry)
+    if odd_operands:
+        is_empty = odd_operands[0].batch_size == 0
+        if promotion.has_rival_scalar(odd_operands) and not (is_empty and entry.takes_empty_batch):
+            function = promotion.as_in_eager(signature(entry.op), function)
+        if is_empty and not entry.takes_empty_batch:
+            function = empty_batch.on_stand_in(function)
     if keys.paused_autocast is None:
         return function(*args, **kwargs)
     with _AutocastOnly(entry.op, keys):

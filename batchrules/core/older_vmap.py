@@ -19,10 +19,20 @@ from batchrules._torch.dispatcher import Kernel, OpOverload
 from batchrules._torch.older_rules import FAULTY, VIEWS, is_lazy
 from batchrules.core import promotion, registry
 from batchrules.core.batched import Batched
+from batchrules.core.conditions import Check, Rows
 from batchrules.core.results import map_instances
 from batchrules.core.signature import signature
+from batchrules.native.gate import Gate
 
 FAMILY = "older_vmap"
+
+# The tests of ``FAULTY`` for the ops that most backward passes call, as C++ makes them.
+_GATES: dict[str, Rows] = {
+    "aten::cat": ((Check("empty"),),),
+    "aten::mm": ((Check("sparse"),),),
+    "aten::mv": ((Check("sparse"),),),
+    "aten::sum.dim_IntList": ((Check("scalar"),),),
+}
 
 
 class _Plan(NamedTuple):
@@ -102,6 +112,8 @@ def _carry_out() -> None:
             with dispatcher.overriding():
                 for name in missing:
                     _overrides[name] = older_vmap.Override(name, functools.partial(_kernel, name))
+                    if name in _GATES:
+                        Gate(dispatcher.op_named(name), _overrides[name].parts).admit(_GATES[name])
         if _served and not _interceptions:
             _interceptions.append(older_vmap.indexing_backward_out_of_place())
         elif _interceptions and not _served:

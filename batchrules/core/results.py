@@ -19,13 +19,15 @@ def wrap(
     result: Any,
     batch_size: int,
     level: int,
-    args: list[Any],
+    args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
     """A rule's results as tensors batched at ``level``. A written argument is returned itself."""
-    aliases = sig.result_aliases
-    if aliases == (None,) and type(result) is Batched and sig.result_is_list == (False,):
+    if sig.has_one_new_result and type(result) is Batched:
         return _wrap_one(entry, result, batch_size, level)
+    aliases = sig.result_aliases
+    if sig.written:
+        args, kwargs = sig.complete(args, kwargs)
     outputs = _count(entry, sig, result) if None in aliases else aliases
     wrapped = []
     for index, (output, alias) in enumerate(zip(outputs, aliases, strict=True)):

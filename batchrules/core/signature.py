@@ -40,6 +40,7 @@ class Signature:
             next((s for s in self.written if _aliases(result, arguments[s])), None)
             for result in schema.returns
         )
+        self.has_one_new_result = (self.result_aliases, self.result_is_list) == ((None,), (False,))
         self.is_pointwise = (
             torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _UNTAGGED_POINTWISE
         )

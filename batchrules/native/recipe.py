@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 DIRECTORY = Path(__file__).resolve().parent / "cpp"
-GATE = DIRECTORY / "gate"
+PLUMBING = DIRECTORY / "plumbing"
 
 # The kernels say themselves where to fuse a multiply and an add: some must round as ATen does.
 FLAGS = [

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import batchrules
 from batchrules import Batched, rule
+from batchrules.authoring import only
 from batchrules.testing import check_rule
 from tests.helpers import rand, registered, served
 from tests.user_ops import aten_vmap_rule, dispatcher_state, name_of, new_op, project_rule
@@ -186,3 +187,20 @@ def test_check_rule_judges_register_vmap_rules(op):
     op.register_vmap(lambda info, in_dims, rows, matrix, scale=1.0: (rows @ matrix, 0))
     with pytest.raises(AssertionError, match="in_dims"):
         check_rule(op, *example())
+
+
+@pytest.mark.parametrize(
+    ("condition", "error", "message"),
+    [
+        (lambda: only.batched("weight"), ValueError, "argument 'weight', which aten::cat.* lacks"),
+        (lambda: only.dtype(2, torch.bool), ValueError, "argument 2"),
+        (lambda: only.unlike(0, 1), TypeError, "takes a list"),
+        (lambda: only.size(0, -1, 1), ValueError, "from 0"),
+        (lambda: only.large(1, 0, 1, 2), TypeError, "at most two"),
+        (lambda: only.under("vmap"), ValueError, "'Vmap'"),
+        (lambda: only.autocast and only.empty, TypeError, "by & and"),
+    ],
+)
+def test_a_condition_that_does_not_fit_is_refused(condition, error, message):
+    with pytest.raises(error, match=message):
+        batchrules.rewrite(torch.ops.aten.cat.default, when=condition())(lambda *_: NotImplemented)

@@ -68,7 +68,7 @@ def test_a_file_that_is_no_library(fresh_start, monkeypatch, tmp_path):
 
 def test_a_build_of_other_sources(fresh_start, monkeypatch):
     sources = recipe.sources()
-    monkeypatch.setattr(recipe, "sources", lambda: sources[1:])
+    monkeypatch.setattr(recipe, "sources", lambda _: sources[1:])
     assert_python_rules_serve("other sources")
 
 

@@ -13,6 +13,7 @@ from tools.op_info import transforms
 from tools.op_info.samples import all_ops, main_dtype
 from tools.op_info.trials import Effort, outcomes
 from tools.op_info.unbatchable import is_unbatchable
+from tools.sizes import goes_by_size, sizes_ignored
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -35,6 +36,14 @@ def ops(transform):
     return pytest.mark.parametrize("name", [name for name in names if not is_unbatchable(name)])
 
 
+def in_every_dtype(name, transform, effort, other_dtypes):
+    op = all_ops()[name]
+    yield from outcomes(name, transform, main_dtype(op), effort)
+    for dtype in DTYPES if other_dtypes else ():
+        if dtype in op.supported_dtypes(device.name()) and dtype != main_dtype(op):
+            yield from outcomes(name, transform, dtype, other_dtypes)
+
+
 def check(name, transform, efforts=(EVERY_OP, OUR_OPS, OTHER_DTYPES)):
     every_op, our_ops, other_dtypes = efforts
     op = all_ops()[name]
@@ -43,10 +52,10 @@ def check(name, transform, efforts=(EVERY_OP, OUR_OPS, OTHER_DTYPES)):
     found = found or list(outcomes(name, transform, main_dtype(op), OUR_OPS))
     assert found, "no sample runs in the loop"
     if our_rules and our_ops:
-        found += outcomes(name, transform, main_dtype(op), our_ops)
-        for dtype in DTYPES:
-            if dtype in op.supported_dtypes(device.name()) and dtype != main_dtype(op):
-                found += outcomes(name, transform, dtype, other_dtypes)
+        found += in_every_dtype(name, transform, our_ops, other_dtypes)
+    if any(map(goes_by_size, our_rules)):
+        with sizes_ignored(False):
+            found += in_every_dtype(name, transform, our_ops or every_op, other_dtypes)
 
     faults = [f"{verdict}: {detail}" for verdict, detail in found if verdict not in PASSES]
     if faults:

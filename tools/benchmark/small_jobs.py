@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from torch.func import functional_call, hessian, stack_module_state
+from torch.func import functional_call, grad, hessian, stack_module_state
 
 from tools.benchmark.workloads.base import classify, per_sample_grads
 
@@ -42,9 +42,22 @@ def ensemble(vmap):
     return lambda: vmap(predict)(weights).square().mean().backward()
 
 
+def transformer():
+    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
+    return nn.Sequential(layer, nn.Flatten(), nn.Linear(10 * 32, 3))
+
+
+def grad_alone(vmap):
+    model, x = cnn(), torch.randn(4, 3, 16, 16)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    return lambda: grad(lambda weights: functional_call(model, weights, x).square().mean())(weights)
+
+
 JOBS = {
     "small_mlp": lambda vmap: gradients(vmap, mlp(16, 32, 3), torch.randn(32, 16)),
     "small_cnn": lambda vmap: gradients(vmap, cnn(), torch.randn(8, 3, 16, 16)),
+    "small_transformer": lambda vmap: gradients(vmap, transformer(), torch.randn(8, 10, 32)),
     "small_laplacian": laplacian,
     "small_ensemble": ensemble,
+    "small_grad_alone": grad_alone,
 }

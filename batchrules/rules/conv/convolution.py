@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, aten, only, per_sample
+from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("convolution")
 
@@ -26,7 +27,6 @@ _CHANNEL_BLOCK = 8
 _BLOCKED_LEAD = 4
 # With more taps, ``by_shifts`` makes too many products.
 _MOST_TAPS = 9
-_LEAST_ELEMENTS = 1
 
 
 class Window(NamedTuple):
@@ -45,7 +45,9 @@ Method = Callable[[Tensor, Tensor, Window], Tensor]
 @family.rule(
     aten.convolution_backward.default,
     replaces="is slower at the weight's gradient for few patches or odd channel counts",
-    when=only.batched("grad_output") & only.batched("input") & only.large(_LEAST_ELEMENTS),
+    when=only.batched("grad_output")
+    & only.batched("input")
+    & (only.large(WORTH_PYTHON) | only.large(2 * WORTH_PYTHON, "weight")),
 )
 def convolution_backward(
     grad: Batched,

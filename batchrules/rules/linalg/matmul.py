@@ -5,10 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, aten, only
+from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("matmul")
-
-_LEAST_ELEMENTS = 1 << 15
 
 
 def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
@@ -19,7 +18,7 @@ def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
     aten.mm.default,
     replaces="is several times slower for a column times a row",
     with_op=True,
-    when=only.size(0, 1, 1) & only.large_product(0, 1, _LEAST_ELEMENTS) & _is_column_by_row,
+    when=only.size(0, 1, 1) & only.large(WORTH_PYTHON, 0, 1) & _is_column_by_row,
 )
 def outer_product(op: OpOverload, a: Batched, b: Batched) -> Any:
     """The weight gradient of a linear layer that sees one row per sample."""

@@ -14,16 +14,15 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, ask, aten, gradients, only, with_backward
+from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("group_norm")
-
-_IS_LARGE = only.large(1 << 16)
 
 
 @family.rule(
     aten.native_group_norm.default,
     replaces="is slower: it applies the weight in passes of its own",
-    when=_IS_LARGE,
+    when=only.large(WORTH_PYTHON),
 )
 def group_norm(x: Batched, weight: Batched | None, bias: Batched | None, *options: Any) -> Any:
     images, channels, pixels, groups, eps = options
@@ -41,7 +40,7 @@ def group_norm(x: Batched, weight: Batched | None, bias: Batched | None, *option
 @family.rule(
     aten.native_group_norm_backward.default,
     replaces="is slower: it applies the weight in passes of its own",
-    when=_IS_LARGE,
+    when=only.large(WORTH_PYTHON),
 )
 def group_norm_backward(
     grad: Batched, x: Batched, mean: Batched, rstd: Batched, weight: Batched | None, *options: Any
@@ -66,7 +65,7 @@ def group_norm_backward(
     )
 
 
-@family.rewrite(aten.group_norm.default, when=only.innermost("Grad") & _IS_LARGE)
+@family.rewrite(aten.group_norm.default, when=only.innermost("Grad") & only.large(WORTH_PYTHON))
 def keep_the_fused_backward(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _cudnn: bool
 ) -> Tensor:

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only
+from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("layer_norm")
-
-_IS_LARGE = only.large(1 << 16)
 
 # What RMSNorm records on a GPU.
 family.decomposes(aten._fused_rms_norm_backward)
@@ -25,7 +24,7 @@ family.decomposes(aten._fused_rms_norm_backward)
     aten.native_layer_norm,
     replaces="is slower: it allocates a tensor for each step around the kernel",
     with_op=True,
-    when=only.batched("weight") & _IS_LARGE,
+    when=only.batched("weight") & only.large(WORTH_PYTHON),
 )
 def layer_norm(
     op: OpOverload,
@@ -47,7 +46,7 @@ def layer_norm(
 @family.rule(
     aten.native_layer_norm_backward,
     replaces="is slower: it allocates a tensor for each step around the kernel",
-    when=_IS_LARGE,
+    when=only.large(WORTH_PYTHON),
 )
 def layer_norm_backward(
     grad: Batched,

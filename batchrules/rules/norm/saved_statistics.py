@@ -33,7 +33,7 @@ def layer_norm_backward(*args: Any) -> Any:
 @family.rule(
     aten.native_batch_norm_backward,
     replaces="takes the saved statistics for constants in the derivative of the weight's gradient",
-    when=_MAY_BE_DIFFERENTIATED,
+    when=only.equal("train", True) & _MAY_BE_DIFFERENTIATED,
 )
 def batch_norm_backward(*args: Any) -> Any:
     _, x, weight, *_, training, _, output_mask = args

@@ -1,15 +1,15 @@
 // A kernel in front of a Python kernel, which sends on to PyTorch the calls that concern no rule.
 //
-// Each `only_*` function is a test of authoring/only.py. It may say yes too often, since Python
-// asks again, but never no where Python would say yes.
+// Each `only_*` function stands for a test in Python, as in authoring/only.py.
+// It may say yes too often, since Python asks again, but never no where Python would say yes.
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <atomic>
 #include <exception>
 #include <optional>
 
 #include "torch.h"
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace batchrules {
 
@@ -36,8 +36,6 @@ struct Call {
 };
 
 namespace {
-
-Torch torch;
 
 template <class T>
 T field(const char* object, int64_t offset) {
@@ -75,6 +73,13 @@ bool any_tensor(const Call& call, int64_t slot, Test test) {
 }
 
 template <class Test>
+bool any_pair(const Call& call, const Step& step, Test test) {
+  return any_tensor(call, step.slot, [&](Impl a) {
+    return any_tensor(call, step.other, [&](Impl b) { return test(a, b); });
+  });
+}
+
+template <class Test>
 bool any_operand(const Call& call, Test test) {
   for (int64_t slot = 0; slot < call.gate.arity; ++slot) {
     if (any_tensor(call, slot, test)) return true;
@@ -84,7 +89,8 @@ bool any_operand(const Call& call, Test test) {
 
 // The vmap level of a wrapper, or else 0.
 int64_t level_of(Impl layer) {
-  return keys_of(layer) & torch.batched ? field<int64_t>(layer, torch.wrapped_at + sizeof(Impl)) : 0;
+  if (!(keys_of(layer) & torch.batched)) return 0;
+  return field<int64_t>(layer, torch.wrapped_at + sizeof(Impl));
 }
 
 bool has_level(Impl tensor, int64_t level) {
@@ -96,8 +102,6 @@ int64_t elements_of(Impl tensor) {
   any_layer(tensor, [&](Impl layer) { return tensor = layer, false; });
   return ask(torch.numel, tensor);
 }
-
-int64_t depth() { return (torch.layers().end() - torch.layers().begin()) / torch.layer_size; }
 
 bool is_layer_among(int64_t index, int64_t kinds) {
   return kinds >> field<int32_t>(torch.layers().begin(), index * torch.layer_size) & 1;
@@ -170,11 +174,9 @@ TEST(shared) {
 }
 
 TEST(batched_beyond) {
-  auto is_beyond = [&](Impl layer) {
-    auto has_it = [&](Impl other) { return has_level(other, level_of(layer)); };
-    return level_of(layer) && !any_tensor(call, step.other, has_it);
-  };
-  return any_tensor(call, step.slot, [&](Impl tensor) { return any_layer(tensor, is_beyond); });
+  return any_pair(call, step, [](Impl a, Impl b) {
+    return any_layer(a, [&](Impl x) { return level_of(x) && !has_level(b, level_of(x)); });
+  });
 }
 
 TEST(requires_grad) {
@@ -196,6 +198,10 @@ TEST(strided) {
   return any_tensor(call, step.slot, [](Impl x) { return !ask(torch.is_contiguous, x); });
 }
 
+TEST(scalar) {
+  return any_tensor(call, step.slot, [](Impl tensor) { return !ask(torch.dim, tensor); });
+}
+
 TEST(size) {
   return any_tensor(call, step.slot, [&](Impl x) {
     return step.other < ask(torch.dim, x) && ask(torch.sizes, x)[step.other] == step.number;
@@ -203,12 +209,10 @@ TEST(size) {
 }
 
 TEST(unlike) {
-  return any_tensor(call, step.slot, [&](Impl a) {
-    return any_tensor(call, step.other, [&](Impl b) {
-      const int64_t *of_a = ask(torch.sizes, a), *of_b = ask(torch.sizes, b);
-      return ask(torch.dtype, a) != ask(torch.dtype, b) ||
-             !std::equal(of_a, of_a + ask(torch.dim, a), of_b, of_b + ask(torch.dim, b));
-    });
+  return any_pair(call, step, [](Impl a, Impl b) {
+    const int64_t *of_a = ask(torch.sizes, a), *of_b = ask(torch.sizes, b);
+    return ask(torch.dtype, a) != ask(torch.dtype, b) ||
+           !std::equal(of_a, of_a + ask(torch.dim, a), of_b, of_b + ask(torch.dim, b));
   });
 }
 
@@ -221,11 +225,12 @@ TEST(large) {
 }
 
 TEST(large_product) {
-  return any_tensor(call, step.slot, [&](Impl a) {
-    return any_tensor(call, step.other, [&](Impl b) {
-      const double all_of_a = double(elements_of(a)) * ask(torch.numel, b);
-      return std::max(all_of_a, double(elements_of(b)) * ask(torch.numel, a)) >= step.number;
-    });
+  double each = 1;
+  auto multiply = [&](Impl tensor) { return each *= ask(torch.numel, tensor), false; };
+  any_tensor(call, step.slot, multiply);
+  if (step.other != step.slot) any_tensor(call, step.other, multiply);
+  return any_operand(call, [&](Impl x) {
+    return each * elements_of(x) >= double(step.number) * ask(torch.numel, x);
   });
 }
 
@@ -235,7 +240,10 @@ TEST(unequal) { return !is_equal(call.arguments[step.slot], step.number).value_o
 
 EXPORT uint64_t source_digest() { return SOURCE_DIGEST; }
 
-EXPORT void attach(const Torch* found) { torch = *found; }
+EXPORT bool attach(const Torch* found) {
+  torch = *found;
+  return torch.layer_size <= int64_t{sizeof(Layer)} && dlsym(torch.library, kThreadKeys);
+}
 
 EXPORT Gate* new_gate(int64_t arity, uint64_t tensor_lists) {
   constexpr uint64_t kOneStrongAndOneWeak = 1 | uint64_t{1} << 32;

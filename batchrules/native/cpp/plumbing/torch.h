@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <memory>
 
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace batchrules {
 
 // The memory of a c10::TensorImpl. An at::Tensor is one pointer to it.
@@ -64,12 +66,25 @@ struct Silence {
   virtual void process(const void*) {}
 };
 
+// A c10::impl::PODLocalDispatchKeySet, whose sets are differences from the defaults.
+struct ThreadKeys {
+  KeySet included, excluded;
+};
+constexpr const char* kThreadKeys = "_ZN3c104impl26raw_local_dispatch_key_setE";
+
+// Room for an at::functorch::DynamicLayer.
+struct alignas(16) Layer {
+  char bytes[256];
+};
+
 // What _torch/binary.py found in the running torch, in its order.
 struct Torch {
   int64_t keys_at;     // In a tensor.
   int64_t wrapped_at;  // In a transform's wrapper. Its level comes next.
   int64_t layer_size;  // Of a transform on the stack, which starts with its kind.
   KeySet ordinary, batched, tracked, autocast;
+  KeySet set_by_vmap, suspended_by_vmap, autograd;
+  void* library;  // As dlopen returns it.
   int32_t (*numel)(const Impl*, int64_t*);
   int32_t (*dim)(const Impl*, int64_t*);
   int32_t (*sizes)(const Impl*, const int64_t**);
@@ -82,6 +97,17 @@ struct Torch {
   void* (*add_kernel)(void* library, const char* op, Registration*, int32_t verifies);
   void* (*warning_handler)();
   void (*set_warning_handler)(void*);
+  Layer (*pop_layer)();
+  Layer (*drop_layer)();
+  void (*push_layer)(Layer*);
+  bool (*in_inference_mode)();
 };
+
+inline Torch torch;
+
+inline int64_t depth() {
+  const Vector<char>& layers = torch.layers();
+  return (layers.end() - layers.begin()) / torch.layer_size;
+}
 
 }  // namespace batchrules
