@@ -15,6 +15,7 @@ from tools.benchmark import (
     plumbing,
     programs,
     rules,
+    sizes,
     sweeps,
 )
 from tools.benchmark.measure import settings
@@ -37,6 +38,7 @@ TABLES = {
     "derivatives": derivatives.forward_mode,
     "plumbing": plumbing.plumbing,
     "start-up": plumbing.start_up,
+    "sizes": sizes.sizes,
     "convolution": sweeps.convolution,
     "sampling": sweeps.sampling,
 }

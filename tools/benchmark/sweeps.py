@@ -50,16 +50,16 @@ def _sweep(trial_of: Callable[[random.Random], Trial], pattern: str) -> Iterator
         yield {"pick": name, "shapes": str(len(found)), **figures}
 
 
-def _between(draw: random.Random, low: int, high: int, axes: int = 1) -> int:
+def between(draw: random.Random, low: int, high: int, axes: int = 1) -> int:
     """A side of a cube of 2**low to 2**high elements."""
     return round(2 ** (draw.uniform(low, high) / axes))
 
 
 def _convolution(draw: random.Random) -> Trial:
-    axes, batch = draw.choice([1, 2, 2, 2, 3]), _between(draw, 3, 6)
-    inputs, outputs = (draw.choice([_between(draw, 0, 7), 2 ** draw.randint(3, 7)]) for _ in "io")
+    axes, batch = draw.choice([1, 2, 2, 2, 3]), between(draw, 3, 6)
+    inputs, outputs = (draw.choice([between(draw, 0, 7), 2 ** draw.randint(3, 7)]) for _ in "io")
     size, step = draw.choice([1, 2, 3, 3, 3, 5, 7]), draw.choice([1, 1, 1, 2])
-    side = max(size, _between(draw, 4, 12, axes))
+    side = max(size, between(draw, 4, 12, axes))
     if batch * (side * size) ** axes * inputs * max(outputs, 16) > 6e8:
         return None
     dtype = draw.choice([torch.float32] * 4 + [torch.float64])
@@ -77,8 +77,8 @@ def _convolution(draw: random.Random) -> Trial:
 
 
 def _sampling(draw: random.Random) -> Trial:
-    axes, batch, channels = draw.choice([2, 2, 2, 3]), _between(draw, 3, 7), _between(draw, 0, 7)
-    pixels, points = _between(draw, 6, 14, axes), _between(draw, 6, 14, axes)
+    axes, batch, channels = draw.choice([2, 2, 2, 3]), between(draw, 3, 7), between(draw, 0, 7)
+    pixels, points = between(draw, 6, 14, axes), between(draw, 6, 14, axes)
     if batch * channels * max(pixels, points) ** axes > 4e6:
         return None
     build = draw.choice([kernels.sample, kernels.sample_grid_backward, kernels.sample_backward])
