@@ -1,6 +1,5 @@
 """Giving a result the layout that eager's has, on which a later ``view`` may depend."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch import Tensor
 from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import OpOverload
 from batchrules.core.batched import Batched
-from batchrules.core.registry import Entry
 from batchrules.core.results import map_batched
 
 # These give their result the strides of their first operand, with its gaps.
@@ -35,25 +33,23 @@ def laid_out_like(model: Tensor | Batched, result: Tensor) -> Tensor:
     return result.permute(order).contiguous().permute(back)
 
 
-def without_gaps(entry: Entry, keys: layers.Keys, results: Any) -> Any:
+def without_gaps(results: Any) -> Any:
     """A rule's results, each copied if the dim of some vmap lies between two of its own in memory.
 
     Elementwise ops order their result's dims by their operands' strides, a batch's among them.
     PyTorch's loop leaves no such gap, so a rule of ours that stands in for it must not.
     """
-    if entry.replaces or not (entry.is_ours and _has_dense_results(entry.op)):
-        return results
-
-    def dense(result: Batched) -> Batched:
-        if not _has_gaps(result):
-            return result
-        return layers.run_below(keys, lambda: Batched(laid_out_like(result, result.move())), (), {})
-
-    return map_batched(dense, results)
+    return map_batched(_dense, results)
 
 
-@functools.cache
-def _has_dense_results(op: OpOverload) -> bool:
+def _dense(result: Batched) -> Batched:
+    if not _has_gaps(result):
+        return result
+    keys = layers.keys_below(keep_autocast=False)
+    return layers.run_below(keys, lambda: Batched(laid_out_like(result, result.move())), (), {})
+
+
+def has_dense_results(op: OpOverload) -> bool:
     """A view must remain one, and autograd promises no layout for a gradient."""
     is_view = any(result.alias_info is not None for result in dispatcher.schema(op).returns)
     is_exempt = is_view or "backward" in op.name() or op.name() in _KEEP_STRIDES

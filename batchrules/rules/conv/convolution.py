@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, aten, per_sample
+from batchrules.authoring import Batched, Family, aten, only, per_sample
+from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("convolution")
 
@@ -44,6 +45,9 @@ Method = Callable[[Tensor, Tensor, Window], Tensor]
 @family.rule(
     aten.convolution_backward.default,
     replaces="is slower at the weight's gradient for few patches or odd channel counts",
+    when=only.batched("grad_output")
+    & only.batched("input")
+    & (only.large(WORTH_PYTHON) | only.large(2 * WORTH_PYTHON, "weight")),
 )
 def convolution_backward(
     grad: Batched,
