@@ -261,7 +261,8 @@ def without_innermost(
         return result
     except BaseException:
         if lifted:  # This also drops the layers that ``function`` had no time to take off.
-            _F.pop_dynamic_layer_stack_and_undo_to_depth(depth - 1)
+            while _F.get_dynamic_layer_stack_depth() >= depth:
+                _F.pop_dynamic_layer_stack()
             _F.push_dynamic_layer_stack(lifted[0])
         raise
 

@@ -25,7 +25,7 @@ def collectives_in_vmap(rank):
     def communicate(x):
         return {
             "all_reduce": functional.all_reduce(x, "sum", group),
-            "all_gather": functional.all_gather_tensor(x, 1, group),
+            "all_gather": functional.all_gather_tensor(x.contiguous(), 1, group),
             "reduce_scatter": functional.reduce_scatter_tensor(x, "sum", 0, group),
         }
 

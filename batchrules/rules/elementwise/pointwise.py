@@ -2,14 +2,21 @@
 
 from typing import Any
 
-from batchrules.authoring import Batched, Family, OpOverload, aten
+from batchrules.authoring import Batched, Family, OpOverload, aten, broadcast_batch
 
 family = Family("pointwise")
 
-family.pointwise(
-    aten.isclose, aten._conj_physical, aten._neg_view, aten._add_relu, aten.mish_backward
-)
+family.pointwise(aten._conj_physical, aten._neg_view, aten._add_relu, aten.mish_backward)
 family.composite(aten.subtract)
+
+
+@family.rule(aten.isclose, with_op=True)
+def isclose(
+    op: OpOverload, a: Batched, b: Batched, rtol: float, atol: float, equal_nan: bool
+) -> Batched:
+    if equal_nan and a.device == b.device:  # The kernel may mark NaNs in a tensor of a's shape.
+        a = Batched(a.expand())
+    return broadcast_batch(op, a, b, rtol, atol, equal_nan)
 
 
 @family.rule(aten.glu_jvp, aten.glu_backward_jvp, with_op=True)

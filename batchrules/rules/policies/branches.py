@@ -43,7 +43,7 @@ def equal(a: Batched, b: Batched) -> Any:
 @family.rule(aten.allclose, replaces="raises even where all slices agree")
 def allclose(a: Batched, b: Batched, rtol: float, atol: float, equal_nan: bool) -> Any:
     ndim = max(a.ndim, b.ndim, 1)
-    close = torch.isclose(a.move(ndim=ndim), b.move(ndim=ndim), rtol, atol, equal_nan)
+    close = torch.isclose(a.expand(ndim=ndim), b.move(ndim=ndim), rtol, atol, equal_nan)
     return _agreed("torch.allclose", close.flatten(1).all(1))
 
 

@@ -56,6 +56,8 @@ def quantiles_per_slice(
         shape = rehearse(op, *sample, dim, keepdim, interpolation=interpolation).shape
     _check_range(q)
 
+    if "Functionalize" in ask.transforms():  # There, a view of a strided dual fails an assertion.
+        x = x.clone(memory_format=torch.contiguous_format)
     ordered = (x.flatten() if dim is None or not x.dim() else x.movedim(dim, -1)).sort().values
     last, nans = ordered.size(-1) - 1, ordered.isnan().sum(-1, keepdim=True)  # NaN sorts last.
     if native.statistics.HAS_WIDE_QUANTILE_RANKS and not q.is_mps:

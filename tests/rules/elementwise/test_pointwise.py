@@ -17,6 +17,14 @@ def test_isclose_refuses_a_scalar_of_another_dtype(in_dims):
     check_refusal(torch.isclose, x, y, in_dims=in_dims)
 
 
+@pytest.mark.parametrize("in_dims", [(0, None), (None, 0)])
+@pytest.mark.parametrize("compare", [torch.isclose, torch.allclose])
+def test_nans_are_close_whichever_operand_is_shared(compare, in_dims):
+    row = torch.tensor([1, torch.nan])
+    args = [row if dim is None else row.repeat(3, 1) for dim in in_dims]
+    check(lambda a, b: torch.as_tensor(compare(a, b, equal_nan=True)), *args, in_dims=in_dims)
+
+
 def test_a_gamma_sample_grows_with_its_concentration():
     def draw(a):
         return torch.distributions.Gamma(a, torch.ones_like(a)).rsample().sum()
