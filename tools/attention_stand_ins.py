@@ -8,7 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from tools.stand_ins import stand_ins
+from tools.stand_ins import demand, stand_ins
 
 # N and the heads lie on axes of the launch grid.
 LONGEST_AXIS = 65535
@@ -68,8 +68,8 @@ def _cudnn_backward(
 
 
 def _forward(q, k, v, bias, dropout_p, is_causal, scale):
-    _require(all(x.dim() == 4 and x.stride(-1) == 1 for x in (q, k, v)), "4-d, dense rows")
-    _require(max(q.shape[:2]) <= LONGEST_AXIS, "a smaller grid")
+    demand(all(x.dim() == 4 and x.stride(-1) == 1 for x in (q, k, v)), "4-d, dense rows")
+    demand(max(q.shape[:2]) <= LONGEST_AXIS, "a smaller grid")
     seed = torch.tensor(torch.default_generator.initial_seed())
     scores = _scores(q, k, bias, is_causal, scale)
     kept = scores.softmax(-1) * _dropout(scores, seed, dropout_p)
@@ -77,8 +77,8 @@ def _forward(q, k, v, bias, dropout_p, is_causal, scale):
 
 
 def _backward(grad, q, k, v, bias, out, lse, seed, dropout_p, is_causal, scale):
-    _require(all(x.stride(-1) == 1 for x in (q, k, v, out, lse)), "dense rows")
-    _require(max(q.shape[:2]) <= LONGEST_AXIS, "a smaller grid")
+    demand(all(x.stride(-1) == 1 for x in (q, k, v, out, lse)), "dense rows")
+    demand(max(q.shape[:2]) <= LONGEST_AXIS, "a smaller grid")
     weights = (_scores(q, k, bias, is_causal, scale) - lse.unsqueeze(-1)).exp()
     dropout = _dropout(weights, seed, dropout_p)
     bias_grad = weights * (grad @ v.mT * dropout - (grad * out).sum(-1, keepdim=True))
@@ -110,11 +110,6 @@ def _dropout(like, seed, p):
 
 def _require_aligned(bias, q, k):
     if bias is not None:
-        _require(bias.shape == (*q.shape[:3], k.size(2)), "a bias of the scores' shape")
+        demand(bias.shape == (*q.shape[:3], k.size(2)), "a bias of the scores' shape")
         *outer, last = bias.stride()
-        _require(last == 1 and not any(stride % 8 for stride in outer), "an aligned bias")
-
-
-def _require(condition, what):
-    if not condition:
-        raise RuntimeError(f"the kernel needs {what}")
+        demand(last == 1 and not any(stride % 8 for stride in outer), "an aligned bias")

@@ -22,6 +22,7 @@ from batchrules.testing.slices import distinct_slices
 from tools import device
 from tools.op_info.unbatchable import must_be_shared
 from tools.rule_examples import Call
+from tools.stand_ins import needs_a_gpu
 
 # Random OpInfos reseed around each call, which would hide that they are random.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -66,11 +67,20 @@ def all_ops() -> dict[str, OpInfo]:
     def qualifies(op: OpInfo) -> bool:
         if not op.supported_dtypes(device.name()) or op.name.startswith("jiterator"):
             return False
+        if _lacks_kernel(op.name):
+            return False
         first = itertools.islice(op.sample_inputs_func(op, device.name(), main_dtype(op), False), 3)
         return any(_as_call(op.op, sample).tensors for sample in first)
 
     with device.seeded(0):
         return {name_of(op): op for op in common_methods_invocations.op_db if qualifies(op)}
+
+
+def _lacks_kernel(name: str) -> bool:
+    """An OpInfo may list dtypes for the CPU although its op has a kernel only for CUDA."""
+    packet = getattr(torch.ops.aten, name.removeprefix("torch."), None)
+    op = getattr(packet, "default", None)
+    return device.name() == "cpu" and op is not None and needs_a_gpu(op)
 
 
 class Sample:
@@ -128,6 +138,8 @@ class Sample:
 def samples_of(name: str, dtype: torch.dtype, in_place: bool = False) -> list[Sample]:
     op = all_ops()[name]
     function = op.inplace_variant if in_place else op.op
+    if name == "torch._scaled_mm":
+        function = _scaled_mm
 
     def redraw(index: int, seed: int) -> Call:
         return _as_call(function, _draw(name, dtype, seed)[index])
@@ -139,6 +151,13 @@ def samples_of(name: str, dtype: torch.dtype, in_place: bool = False) -> list[Sa
             others = functools.partial(redraw, index) if name in _TRUSTS_ITS_INPUT else None
             found.append(Sample(name, f"sample {index}", call, others))
     return found
+
+
+def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any) -> Tensor:
+    """The op has no kernel for the reference in float64, so there it is written out."""
+    if a.dtype == torch.float64 and not options:
+        return a @ b * scale_a * scale_b
+    return torch._scaled_mm(a, b, scale_a, scale_b, **options)
 
 
 def error_samples_of(name: str) -> list[Sample]:

@@ -158,7 +158,7 @@ class Trial:
             return Outcome("raised", f"{self}: {type(actual).__name__}: {actual}")
         has_values = not (self.sample.is_random or self.sample.name in _UNINITIALIZED)
         problem = _difference(actual, expected, len(self.args), has_values)
-        others = self._other_loops(expected)
+        others = self._other_loops(actual, expected)
         if problem and all(_difference(actual, t, len(self.args), has_values) for t in others):
             is_excused = has_values and self._is_ill_conditioned(actual, expected)
             return Outcome("ill-conditioned" if is_excused else "wrong", f"{self}: {problem}")
@@ -169,7 +169,7 @@ class Trial:
         tensors = (*self.args, *self.sample.tensors)
         return self.sample.is_random or not all(t.numel() for t in tensors)
 
-    def _other_loops(self, expected: list[Tensor]) -> Iterator[list[Tensor]]:
+    def _other_loops(self, actual: list[Tensor], expected: list[Tensor]) -> Iterator[list[Tensor]]:
         """The loop's results by way of float64, since in less it may be the loop that is off.
         Then those of the other reference, if there is one."""
         wide = self._wide_args()
@@ -178,7 +178,13 @@ class Trial:
             runs += [(other, list(self.args)), (other, wide)]
         for side, args in runs:
             if not isinstance(found := self._run(side, loop, args), Exception):
-                yield [t.to(like.dtype) for t, like in zip(found, expected, strict=True)]
+                found = [t.to(like.dtype) for t, like in zip(found, expected, strict=True)]
+                yield found
+                if side is self.comparison.expected and len(actual) == len(found):
+                    # The loop may be off in some results only.
+                    triples = zip(actual, expected, found, strict=True)
+                    tolerance = _tolerance(expected)
+                    yield [z if _mismatch(x, y, tolerance) else y for x, y, z in triples]
 
     def _is_ill_conditioned(self, actual: list[Tensor], expected: list[Tensor]) -> bool:
         """Whether, wherever vmap misses the tolerance, so does the loop on inputs rounded anew."""
@@ -254,7 +260,8 @@ def _moved(x: Tensor, generator: torch.Generator) -> Tensor:
     if not _is_inexact(x):
         return x
     steps = torch.randint(-1, 2, x.shape, generator=generator).double()
-    return strided_copy(x).copy_(x + x * steps * torch.finfo(x.dtype).eps)
+    wide = x.to(torch.complex128 if x.is_complex() else torch.float64)
+    return strided_copy(x).copy_(wide + wide * steps * torch.finfo(x.dtype).eps)
 
 
 def _misses(got: Tensor, wanted: Tensor, tolerance: float) -> Tensor:
