@@ -7,7 +7,7 @@ import torch
 from batchrules._torch import layers
 
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
-NEWEST_TESTED = (2, 14)
+NEWEST_TESTED = (2, 16)
 
 # Whether ``quantile`` finds its ranks in float64, and not in the dtype of its input.
 HAS_WIDE_QUANTILE_RANKS = RELEASE >= (2, 14)
@@ -26,7 +26,6 @@ _REQUIRED = (
     "_C._functorch.get_interpreter_stack",
     "_C._functorch.maybe_current_level",
     "_C._functorch.pop_dynamic_layer_stack",
-    "_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth",
     "_C._functorch.push_dynamic_layer_stack",
     "_functorch.vmap.lazy_load_decompositions",
     "library.get_kernel",
