@@ -12,7 +12,7 @@ from torch import Tensor
 from batchrules.factored import terms
 from batchrules.factored.stacks import Dense, Groups, Stack, unscaled, working_dtype
 from batchrules.factored.sums import ENTRY_COST, Sum
-from batchrules.factored.terms import CHUNK, Index, Lookup, Outer, Shared, Unfit
+from batchrules.factored.terms import Index, Lookup, Outer, Shared, Unfit
 
 # The most entries that one weight's gradients may take, dense, on the way to their Gram matrix.
 _MOST_FOR_GRAM = 2**24
@@ -233,7 +233,7 @@ def _inner_of_factors(a: Sum, b: Sum, pairs: int) -> Tensor:
     for x, y in itertools.product(a.cast(dtype), map(terms.spelt_out, b.cast(dtype))):
         # The products of all positions with all others are made for a few samples at a time.
         per_sample = math.prod(x.left.shape[1:3]) * math.prod(y.left.shape[:3:2])
-        step = max(1, 4 * CHUNK // per_sample) if pairs == 1 else a.count
+        step = max(1, 4 * terms.chunk_size(a.device) // per_sample) if pairs == 1 else a.count
         for start in range(0, a.count, step):
             rows = slice(start, start + step)
             result[:, rows] += terms.inner(x.take(rows), y, pairs)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from batchrules.factored.terms import CHUNK, Index
+from batchrules.factored.terms import Index, chunk_size
 
 
 class Stack(abc.ABC):
@@ -82,7 +82,7 @@ class Stack(abc.ABC):
 
     def chunks(self, fewest: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """The samples made dense, a few at a time."""
-        step = max(fewest, CHUNK // math.prod(self.shape))
+        step = max(fewest, chunk_size(self.device) // math.prod(self.shape))
         for start in range(0, self.count, step):
             rows = slice(start, start + step)
             yield rows, self.take(rows).dense()

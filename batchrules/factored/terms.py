@@ -17,8 +17,9 @@ from torch.linalg import vector_norm
 # Some of the samples, or some of the entries along one side.
 Index = Tensor | slice
 GROUPS, LEFT, RIGHT = range(3)
-# How many entries to make dense at once, where no closed form exists. They should stay in cache.
-CHUNK = 2**20
+# How many entries to make dense at once, where no closed form exists. On the CPU they should stay
+# in cache. Elsewhere the limit only bounds the memory.
+_CPU_CHUNK, _GPU_CHUNK = 2**20, 2**24
 # The most float32 products to add up in one go. On like numbers, the rounding errors add up too.
 _LONGEST_SUM = 512
 
@@ -184,7 +185,7 @@ class Patches(NamedTuple):
 
     def _chunks(self) -> list[slice]:
         count, groups, _, channels = self.right.shape
-        step = max(1, 2 * CHUNK // (groups * channels * self.taps.numel()))
+        step = max(1, 2 * chunk_size(self.right.device) // (groups * channels * self.taps.numel()))
         return [slice(start, start + step) for start in range(0, count, step)]
 
 
@@ -400,3 +401,7 @@ def _folded(factor: Tensor, count: int) -> Tensor:
     if count == len(factor):
         return factor
     return torch.unflatten(factor, 0, (count, -1)).transpose(1, 2).flatten(2, 3)
+
+
+def chunk_size(device: torch.device) -> int:
+    return _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK

@@ -16,7 +16,7 @@ from batchrules.factored.matrix import Matrix, zipped
 from batchrules.factored.ops import entrywise, table
 from batchrules.factored.ops.table import require, serves
 from batchrules.factored.stacks import working_dtype
-from batchrules.factored.terms import CHUNK
+from batchrules.factored.terms import chunk_size
 from batchrules.factored.view import View, wrap_dim
 
 Dims = Sequence[int] | None
@@ -158,7 +158,7 @@ def _dense_sum(job: _Reduction, factor: float = 1) -> Tensor:
     kept = [axis for axis in form.axes if axis.over_samples or axis.dim not in job.dims]
     values = _side_sums(matrix, sizes, gone)
     if values is None:
-        step, parts = max(1, CHUNK // matrix.width), []
+        step, parts = max(1, chunk_size(matrix.device) // matrix.width), []
         for start in range(0, matrix.height, step):
             count = min(step, matrix.height - start)
             part = matrix.rows(start, count).dense(dtype).view(count, *sizes)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from batchrules.authoring import Family, OpOverload, ask, aten, gradients, refuse
-from batchrules.rules.distance.pairwise import takes_matmul_path
+from batchrules.rules.distance.pairwise import GPU_BUFFER, takes_matmul_path
 
 family = Family("derivatives")
 
 _ROWS, _COLUMNS = -2, -1
 _COMPUTE_MODES = (None, 0, 1, 2)
 _KERNEL_DTYPES = (torch.float32, torch.float64)
-# The most differences to hold at once, counting every slice of every vmap.
+# The most differences to hold at once on the CPU, counting every slice of every vmap.
 _BLOCK_SIZE = 2**20
 
 
@@ -68,7 +68,8 @@ def _within(x: Tensor, p: float) -> Tensor:
 def _in_blocks(x1: Tensor, x2: Tensor, p: float) -> Tensor:
     leading = torch.broadcast_tensors(x1[..., :0, :], x2[..., :0, :])[0].shape[:_ROWS]
     batch = (*(vmap.batch_size for vmap in ask.vmaps()), *leading)
-    pairs_per_block = _BLOCK_SIZE // max(math.prod(batch) * x1.size(-1), 1)
+    most = _BLOCK_SIZE if x1.is_cpu else GPU_BUFFER
+    pairs_per_block = most // max(math.prod(batch) * x1.size(-1), 1)
 
     def block(rows: Tensor, columns: Tensor) -> Tensor:
         return _norm(rows.unsqueeze(-2) - columns.unsqueeze(-3), p)

@@ -26,7 +26,7 @@ _MOST_DIRECT_ROWS = 25
 _FEW_NUMBERS = 32
 # CUDA's backward allocates a number for each pair of points and feature, and counts them in 32
 # bits. A call gets this many, or as many as one slice needs.
-_GPU_BUFFER = 2**26
+GPU_BUFFER = 2**26
 
 family.composite(aten.pdist)
 
@@ -64,7 +64,7 @@ def euclidean_dist(x1: Batched, x2: Batched) -> Batched:
 def cdist_backward(grad: Batched, x1: Batched, x2: Batched, p: float, dist: Batched) -> Batched:
     """Rows of x1 are independent, so against a shared x2 the batch is just more rows."""
 
-    is_merged, most = x2.is_shared, max(math.prod(grad.shape) * x1.shape[-1], _GPU_BUFFER)
+    is_merged, most = x2.is_shared, max(math.prod(grad.shape) * x1.shape[-1], GPU_BUFFER)
 
     def backward(grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor) -> Tensor:
         grad, x1, x2, dist = (tensor.contiguous() for tensor in (grad, x1, x2, dist))

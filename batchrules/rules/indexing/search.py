@@ -10,7 +10,7 @@ from batchrules.rules.indexing.indices import common_length, filled, flat
 
 family = Family("indexing")
 
-# Up to this many test elements, comparing with each beats a binary search.
+# On the CPU, up to this many test elements, comparing with each beats a binary search.
 _FEW = 8
 
 family.pointwise(aten.isin.Tensor_Scalar)
@@ -31,7 +31,7 @@ def isin(
     torch.isin(*(torch.empty(0, dtype=t.dtype, device=t.device) for t in (x, tests)))  # Refusals.
     dtype = torch.result_type(filled(x, 0), filled(tests, 0))
     elements, candidates = flat(x).detach().to(dtype), flat(tests).detach().to(dtype)
-    if candidates.size(1) <= _FEW:
+    if candidates.size(1) <= (_FEW if candidates.is_cpu else 1):
         found = (elements[:, None] == candidates[:, :, None]).any(1)
     else:
         found = _search(candidates, elements.expand(x.batch_size, -1))

@@ -16,7 +16,7 @@ family = Family("bilinear")
 
 # The batch is one more dim of the product, before all of the op's own.
 _BATCH = 0
-# A partial product of up to this many elements is not worth the kernel's loop to avoid.
+# On the CPU, a partial product of up to this many elements is not worth the kernel's loop to avoid.
 _SMALL = 2**22
 
 family.composite(aten.bilinear)
@@ -77,7 +77,7 @@ def _contract(factors: Sequence[_Factor], kept: list[int]) -> Tensor | None:
 
     a, b, c = min(([*factors[i:], *factors[:i]] for i in range(3)), key=written)
     between = partial_dims(a, b, c)
-    limits = _SMALL, count(kept), *(x.tensor.numel() for x in factors)
+    limits = _SMALL if a.tensor.is_cpu else 0, count(kept), *(x.tensor.numel() for x in factors)
     if ask.has_values(a.tensor) and count(between) > max(limits):
         return None
     return _product(_product(a, b, between), c, kept).tensor

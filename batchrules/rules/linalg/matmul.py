@@ -21,6 +21,6 @@ def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
 )
 def outer_product(op: OpOverload, a: Batched, b: Batched) -> Any:
     """The weight gradient of a linear layer that sees one row per sample."""
-    if a.dtype != b.dtype or not a.dtype.is_floating_point:
+    if a.dtype != b.dtype or not (a.dtype.is_floating_point and a.value.is_cpu):
         return NotImplemented
     return Batched(a.move().contiguous() * b.move().contiguous())

@@ -1,7 +1,7 @@
 """Layer normalisation, whose kernels take one weight and sum its gradient over all rows.
 
 PyTorch's rules allocate a tensor of the input's size for each step around the kernel. These
-reuse one, which is faster, wherever nothing else needs to see the steps.
+reuse one, which is faster on the CPU, wherever nothing else needs to see the steps.
 """
 
 import math
@@ -101,6 +101,7 @@ def _can_reuse(x: Batched, shape: Sequence[int], weight: Batched, bias: Batched 
     parameters = [weight] if bias is None else [weight, bias]
     return (
         not x.is_shared
+        and x.value.is_cpu
         and x.dtype in (torch.float32, torch.float64)
         and 0 < len(shape) <= x.ndim
         and all(p.dtype == x.dtype and list(p.shape) == list(shape) for p in parameters)
