@@ -66,7 +66,7 @@ def _as_tensor(partner: Tensor | None, item: Any) -> Tensor:
     if isinstance(item, Tensor):
         return item
     widest = {float: torch.float64, complex: torch.complex128}.get(type(item))
-    exact = torch.tensor(item, dtype=widest)
+    exact = torch.tensor(item, dtype=widest, device="cpu")
     if partner is None:
         return exact
     if exact.is_floating_point() and partner.is_floating_point() and partner.dim():

@@ -97,6 +97,7 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
         a, b = wrappers.innermost(a), wrappers.innermost(b)
         if a.dtype != b.dtype:
             return True
-        taken = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool)
+        size = a.untyped_storage().nbytes() // a.itemsize
+        taken = torch.zeros(size, dtype=torch.bool, device="cpu")
         taken.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
         return bool(taken.as_strided(b.shape, b.stride(), b.storage_offset()).any())

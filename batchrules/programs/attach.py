@@ -101,7 +101,8 @@ def _over_slices(how: Derivatives, operands: list[Batched], randomness: str) -> 
 
         present = [None if x is None else dim for x, dim in zip(given, given_dims, strict=True)]
         in_dims = [dims[place] for place in how.saved], present, 0
-        return how.vmap(one, in_dims, 0, randomness)(list(saved), list(given), torch.empty(size, 0))
+        marker = torch.empty(size, 0, device="cpu")
+        return how.vmap(one, in_dims, 0, randomness)(list(saved), list(given), marker)
 
     def backward(saved: Tensors, grads: Tensors, needs: Sequence[bool]) -> Tensors:
         found = each(how.backward, saved, grads, [0] * len(grads), needs, inputs)

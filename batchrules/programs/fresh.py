@@ -92,6 +92,6 @@ def of_entries(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor | No
     device = device or torch.get_default_device()
     if dtype is None:
         for entry in entries:
-            own = (entry if isinstance(entry, Tensor) else torch.tensor(entry)).dtype
+            own = (entry if isinstance(entry, Tensor) else torch.tensor(entry, device="cpu")).dtype
             dtype = torch.promote_types(dtype or own, own)
     return build(data)

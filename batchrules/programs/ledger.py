@@ -103,7 +103,9 @@ def _blend_all(target: Tensor, parts: list[tuple[Sequence[int], Account]], level
         return
     values = torch.cat([wrappers.batch_first(e.value, level, len(rows)) for rows, e in blends])
     dtype = torch.promote_types(values.dtype, torch.float32)
-    weights = torch.tensor([share / (1 - kept) for share in shares], dtype=dtype)
-    mean = (values.movedim(0, -1) * weights.to(values.device)).sum(-1)
+    weights = [share / (1 - kept) for share in shares]
+    mean = (values.movedim(0, -1) * torch.tensor(weights, dtype=dtype, device=values.device)).sum(
+        -1
+    )
     # As one blend, which the ledger of an outer call can take in its turn.
     captured.write(Tensor.lerp_, (target, mean.to(target.dtype), 1 - kept), {})

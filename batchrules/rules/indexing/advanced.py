@@ -97,7 +97,7 @@ def _put_by_where(x: Tensor, first: int, mask: Tensor, values: Tensor, accumulat
     one_place = [*x.shape[:first], 1, *x.shape[first + mask.dim() :]]
     if values.numel() != 1 or accumulate:  # Otherwise eager fills, with a value of any dtype.
         target = torch.empty(one_place, dtype=x.dtype, device=x.device)
-        place = [*[None] * first, torch.zeros(1, dtype=torch.int64)]
+        place = [*[None] * first, torch.zeros(1, dtype=torch.int64, device=x.device)]
         rehearse(aten.index_put_.default, target, place, Batched(values, None))
     else:
         values = values.reshape(())

@@ -44,7 +44,7 @@ def fill_value(value: Batched, x: Batched) -> Batched:
     if x.dtype.is_floating_point:  # NaN and infinities fit, and would hide the other extremes.
         numbers = numbers.nan_to_num(0, 0, 0)
     for extreme in (not numbers.is_complex() and ask.extremes(numbers)) or ():
-        torch.full((2,), extreme, dtype=x.dtype)
+        torch.full((2,), extreme, dtype=x.dtype, device="cpu")
     return Batched(value.value.to(x.device, x.dtype), value.dim, value.batch_size)
 
 

@@ -70,7 +70,7 @@ def forward(
         no_paths = log_probs.expand().sum(-1, keepdim=True).transpose(1, 2)
         return Batched(no_paths.sum((2, 3))), Batched(no_paths)
     _, count, classes = log_probs.shape
-    lengths = torch.as_tensor(_merged_lengths(target_lengths, size))
+    lengths = torch.as_tensor(_merged_lengths(target_lengths, size), device="cpu")
     _check_targets(targets, lengths, count, classes)
     is_copied = log_probs.is_shared and count > 1 and 0 <= blank < classes
     # The backward kernel needs all classes, for it differentiates a softmax too.

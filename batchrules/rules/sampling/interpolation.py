@@ -82,7 +82,8 @@ def _axis_taps(
     cell = position.round() if mode == NEAREST else position.floor()
     within = torch.addcmul(position - cell, slope, coordinate - fixed)
 
-    highest, *lower = torch.tensor(_POLYNOMIALS[mode]).to(fixed).unsqueeze(-1).unbind()
+    polynomials = torch.tensor(_POLYNOMIALS[mode], dtype=fixed.dtype, device=fixed.device)
+    highest, *lower = polynomials.unsqueeze(-1).unbind()
     weights = highest.expand(len(fixed), -1, fixed.size(-1))
     for coefficients in lower:
         weights = torch.addcmul(coefficients, weights, within)
