@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from batchrules import loop
 from batchrules.authoring import peel
+from tools import device
 from tools.harm import joinable_dims, stock, with_fallback
 from tools.memory import peak_bytes
 from tools.op_info.samples import Sample
@@ -67,7 +68,7 @@ def _findings(example, name, only=None):
     for variant, attempt in PROBES[name](example):
         if only is not None and variant not in only:
             continue
-        torch.default_generator.manual_seed(0)
+        device.seed(0)
         try:
             found[variant] = attempt()
         except (*_ERRORS, NoReference) as error:

@@ -18,6 +18,7 @@ TESTS = {
     ],
     "cuda-kernels": ["tests/rules", "-k", "on_a_gpu or on_cuda"],
     "examples": ["tests/test_every_rule.py"],
+    "probes": ["tests/harm/test_every_example.py"],
     "programs": ["tests/programs"],
     "factored": ["tests/factored"],
     "modules": ["tests/models/test_module_db.py"],
