@@ -7,7 +7,9 @@ import pytest
 from batchrules.core import registry
 from batchrules.testing import check_rule
 from tests.helpers import served
+from tools import device
 from tools.rule_examples import SMALL, all_examples
+from tools.stand_ins import needs_a_gpu
 
 all_examples()  # They import the libraries whose ops have rules.
 registry.load_families()
@@ -33,4 +35,17 @@ def test_rule_equals_the_loop_on_its_examples(op):
                 call = example.call(SMALL)
                 check_rule(call.function, *call.args, **call.kwargs)
     unreached = [str(entry) for entry in OURS[op] - seen]
+    if device.name() != "cpu":  # Some rules serve the CPU alone.
+        return
     assert not unreached, f"no example in tools/rule_examples reaches {unreached}"
+
+
+@pytest.mark.parametrize("op", sorted(filter(needs_a_gpu, OURS), key=str), ids=str)
+def test_an_op_that_needs_a_gpu_has_a_stand_in(op):
+    """So the test above runs its rules, and compares them with that."""
+    examples = [example for example in all_examples() if example.op == op]
+    assert examples
+    for example in examples:
+        assert example.context, f"{example} names no stand-in"
+        with example.context():
+            assert not needs_a_gpu(op)

@@ -84,6 +84,7 @@ attention rewrite _scaled_dot_product_efficient_attention
 attention rewrite _scaled_dot_product_flash_attention
 attention rewrite _transformer_encoder_layer_fwd
 attention rewrite scaled_dot_product_attention
+attention rewrite torch_attn::_varlen_attn
 attention rule _scaled_dot_product_cudnn_attention
 attention rule _scaled_dot_product_cudnn_attention_backward
 attention rule _scaled_dot_product_efficient_attention
@@ -92,6 +93,8 @@ attention rule _scaled_dot_product_flash_attention
 attention rule _scaled_dot_product_flash_attention_backward
 attention rule _scaled_dot_product_flash_attention_for_cpu
 attention rule _scaled_dot_product_flash_attention_for_cpu_backward
+attention rule torch_attn::_varlen_attn
+attention rule torch_attn::_varlen_attn_backward
 autocast rewrite _convolution
 autocast rewrite _convolution.deprecated
 autocast rewrite _convolution_mode
@@ -189,6 +192,8 @@ batch_norm rewrite _native_batch_norm_legit
 batch_norm rule _batch_norm_no_update
 batch_norm rule _native_batch_norm_legit_no_training
 batch_norm rule batch_norm_backward
+batch_norm rule batch_norm_backward_elemt
+batch_norm rule batch_norm_backward_reduce
 batch_norm rule cudnn_batch_norm
 batch_norm rule miopen_batch_norm
 batch_norm rule native_batch_norm
@@ -732,6 +737,14 @@ recurrent rewrite rnn_relu_cell
 recurrent rewrite rnn_tanh.data
 recurrent rewrite rnn_tanh.input
 recurrent rewrite rnn_tanh_cell
+recurrent rule _cudnn_rnn_backward
+recurrent rule _thnn_differentiable_gru_cell_backward
+recurrent rule _thnn_differentiable_lstm_cell_backward
+recurrent rule _thnn_fused_gru_cell
+recurrent rule _thnn_fused_gru_cell_backward
+recurrent rule _thnn_fused_lstm_cell
+recurrent rule _thnn_fused_lstm_cell_backward
+recurrent rule _thnn_fused_lstm_cell_backward_impl
 reductions rewrite renorm
 reductions rewrite renorm_
 reductions rule hash_tensor

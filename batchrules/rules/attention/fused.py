@@ -32,7 +32,7 @@ _MASKS = {"attn_mask", "attn_bias"}
 # The efficient CUDA kernel takes only a bias whose strides are multiples of this.
 _BIAS_ALIGNMENT = 8
 # The CUDA kernels put N and the heads on axes of the launch grid, which end here.
-_LONGEST_AXIS = 65535
+LONGEST_AXIS = 65535
 
 
 @family.rule(
@@ -62,7 +62,7 @@ def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     # Dropout's draws follow the layout, so it must be the same forward and backward.
     dim = _BATCH_INTO_N if named["dropout_p"] else _cheaper_fold(sizes, query, key, value, mask)
     is_launched = "_for_cpu" not in op.name()
-    if is_launched and sizes[1] * sizes[2] > _LONGEST_AXIS:
+    if is_launched and sizes[1] * sizes[2] > LONGEST_AXIS:
         dim = _BATCH_INTO_N
 
     for name, operand in named.items():
@@ -105,12 +105,12 @@ def _within_grid(op: OpOverload, named: dict[str, Any]) -> Any:
     """One call, or one for each 65535 of N. With dropout those would not share one random state,
     so there the kernel is left to refuse."""
     count = named["query"].size(0)
-    if count <= _LONGEST_AXIS or named["dropout_p"]:
+    if count <= LONGEST_AXIS or named["dropout_p"]:
         return op(**named)
     folded = [name for name in named.keys() & (_PER_HEAD | _MASKS) if named[name] is not None]
     parts = [
-        op(**named | {name: named[name][start : start + _LONGEST_AXIS] for name in folded})
-        for start in range(0, count, _LONGEST_AXIS)
+        op(**named | {name: named[name][start : start + LONGEST_AXIS] for name in folded})
+        for start in range(0, count, LONGEST_AXIS)
     ]
     return tuple(
         torch.cat(column) if isinstance(column[0], Tensor) and column[0].dim() >= 3 else column[0]

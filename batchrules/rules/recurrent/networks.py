@@ -62,7 +62,9 @@ def padded_network(
     batch_first: bool,
 ) -> Any:
     cell, state, dropout = _cell_of(op), _as_state(hx), dropout if train else 0.0
-    if not dropout and ask.is_constant(input, *state, *params):
+    # cuDNN asks for the weights' storage, and every transform but vmap wraps even a constant.
+    has_storage = not input.is_cuda or set(ask.transforms()) <= {"Vmap"}
+    if not dropout and has_storage and ask.is_constant(input, *state, *params):
         return NotImplemented
     if _takes_onednn(input, state):
         input, state, params = _autocast(input, state, params)
