@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import batchrules
 from batchrules.authoring import aten
-from tests.helpers import rand, stand_ins
+from tests.helpers import coords, rand, stand_ins
 from tests.models.helpers import plain_grad, weights
 from tools.batch_norm_stand_ins import vendor_batch_norm
+from tools.rule_examples.sampling.affine_grid import cudnn_generator
+from tools.rule_examples.sampling.grid_sample import cudnn_sampler
 
 vendor_ops = pytest.mark.parametrize("op", [aten.cudnn_batch_norm, aten.miopen_batch_norm])
 
@@ -56,6 +58,23 @@ def test_a_bags_spare_size_is_not_taken_for_the_next_slices():
     sizes = torch.tensor([2, 3, 99])  # With include_last_offset, CUDA never writes the last.
     with stand_ins(_embedding_bag_dense_backward=dense_backward):
         batchrules.check(backward, rand(3, 2, 2))
+
+
+def test_cudnns_sampler_never_gets_more_images_than_it_takes():
+    def loss(image, grid):
+        return aten.cudnn_grid_sampler(image, grid).sin().sum()
+
+    images, grids = rand(2, 2**15, 1, 2, 2), coords(2, 2**15, 1, 1, 2)
+    with cudnn_sampler():
+        batchrules.check(grad(loss, (0, 1)), images, grids)
+
+
+def test_cudnns_grid_generator_never_gets_more_transforms_than_it_takes():
+    def loss(theta):
+        return aten.cudnn_affine_grid_generator(theta, 2**15, 1, 2, 2).sin().sum()
+
+    with cudnn_generator():
+        batchrules.check(grad(loss), rand(2, 2**15, 2, 3))
 
 
 class LargestBuffer(TorchDispatchMode):

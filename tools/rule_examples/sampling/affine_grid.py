@@ -2,14 +2,21 @@ import functools
 
 from batchrules.authoring import aten
 from tools.rule_examples import Call, example, rand
-from tools.stand_ins import stand_ins
+from tools.stand_ins import demand, stand_ins
+
+
+def as_in_cudnn(op):
+    def kernel(x, *size):
+        demand(size[0] <= 65535, "at most 65535 transforms")
+        return op(x, size, True)
+
+    return kernel
+
 
 cudnn_generator = functools.partial(
     stand_ins,
-    cudnn_affine_grid_generator=lambda theta, *size: aten.affine_grid_generator(theta, size, True),
-    cudnn_affine_grid_generator_backward=lambda grad, *size: aten.affine_grid_generator_backward(
-        grad, size, True
-    ),
+    cudnn_affine_grid_generator=as_in_cudnn(aten.affine_grid_generator),
+    cudnn_affine_grid_generator_backward=as_in_cudnn(aten.affine_grid_generator_backward),
 )
 
 

@@ -13,6 +13,8 @@ CUDNN_OPTIONS = (0, 0, True)
 def require_cudnn_limits(*tensors):
     if tensors[0].size(1) > 1024:
         raise RuntimeError("cuDNN's sampler takes at most 1024 channels")
+    if tensors[0].size(0) > 65535:
+        raise RuntimeError("cuDNN's sampler takes at most 65535 images")
     for tensor in tensors:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         if max(tensor.numel(), sum((size - 1) * stride for size, stride in steps)) >= 2**31 - 1:
