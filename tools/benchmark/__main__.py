@@ -27,6 +27,7 @@ TABLES = {
     "splits": programs.splits,
     "callers": callers.callers,
     "peers": peers.peers,
+    "jax": peers.jax,
     "factored": factored.speed,
     "every-entry": factored.every_entry,
     "ghost": factored.ghost,

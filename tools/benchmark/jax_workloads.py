@@ -15,9 +15,9 @@ from tools.benchmark.workloads import Workload
 
 def jitted(name: str, job: Workload) -> Callable[[], Any] | None:
     """Runs ``jit(vmap(f))`` on the job's arguments, and gives tensors that share its results."""
-    if name not in _PER_SAMPLE:
+    if name not in PER_SAMPLE:
         return None
-    mapped = jax.jit(jax.vmap(_PER_SAMPLE[name], job.in_dims))
+    mapped = jax.jit(jax.vmap(PER_SAMPLE[name], job.in_dims))
     args = tree_map(lambda tensor: jnp.asarray(tensor.numpy()), job.args)
 
     def run() -> Any:
@@ -112,7 +112,7 @@ def _gru(params, xs, label):
     return _cross_entropy(_linear(params, "head", last), label)
 
 
-_PER_SAMPLE = {
+PER_SAMPLE = {
     "spatial_transformer": jax.grad(_spatial_transformer),
     "warp_shared_image": jax.grad(_warp),
     "triplane_normals": jax.grad(_triplane),

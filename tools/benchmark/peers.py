@@ -7,6 +7,7 @@ import contextlib
 import copy
 import importlib.util
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -38,15 +39,41 @@ _OPACUS_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def peers(pattern: str) -> Iterator[Row]:
     """Each peer's time over ours. Compiling is not counted."""
-    spawn = multiprocessing.get_context("spawn")
     for name in chosen(WORKLOADS, pattern):
         # A compile that fails can leave PyTorch's state broken, so each gets its own process.
-        state = settings, torch.get_num_threads(), torch.get_default_device()
+        try:
+            with _pinned_process() as worker:
+                row = worker.submit(_row, name, compiles=True).result()
+        except _CompileFailed as failure:
+            with _pinned_process() as worker:
+                row = worker.submit(_row, name, compiles=False).result()
+            row["torch.compile / ours"] = str(failure)
+        yield row
+
+
+def jax(pattern: str) -> Iterator[Row]:
+    """JAX's time over ours, with no other peer. Compiling is not counted."""
+    if importlib.util.find_spec("jax") is None:
+        raise SystemExit("This table needs JAX: pip install -r requirements-peers.txt")
+    with _pinned_process() as worker:
+        for name in chosen(worker.submit(_jax_names).result(), pattern):
+            yield worker.submit(_jax_row, name).result()
+
+
+@contextlib.contextmanager
+def _pinned_process() -> Iterator[ProcessPoolExecutor]:
+    """A process with one core for each of torch's threads. JAX uses all the cores that it finds."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise SystemExit("Peers are compared on the same cores, which needs Linux.")
+    cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    spawn = multiprocessing.get_context("spawn")
+    state = settings, threads, torch.get_default_device()
+    os.sched_setaffinity(0, sorted(cores)[-threads:])  # It inherits this, before any pool starts.
+    try:
         with ProcessPoolExecutor(1, spawn, _adopt, state) as worker:
-            try:
-                yield worker.submit(_row, name, compiles=True).result()
-            except _CompileFailed as failure:
-                yield _row(name, compiles=False) | {"torch.compile / ours": str(failure)}
+            yield worker
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def _adopt(given: Settings, threads: int, device: torch.device) -> None:
@@ -74,6 +101,28 @@ def _row(name: str, compiles: bool) -> Row:
         times = race({"ours": ours} | {p: r for p, r in rivals.items() if not faults[p]})
     cells = {p: faults[p] or ratio(times[p] / times["ours"]) for p in rivals}
     return {"workload": name} | {f"{peer} / ours": cells.get(peer, "") for peer in runs}
+
+
+def _jax_names() -> list[str]:
+    from tools.benchmark import jax_workloads
+
+    return list(jax_workloads.PER_SAMPLE)
+
+
+def _jax_row(name: str) -> Row:
+    job = WORKLOADS[name]()
+    ours, run = contenders_for(job)[0]["ours"], _jax(name, job)
+    assert run is not None
+    with ours.turn():
+        expected = ours.run()
+    if fault := Contender(run).fault(expected):
+        return {"workload": name, "JAX / ours": fault}
+    times = race({"ours": ours, "JAX": Contender(run)})
+    return {
+        "workload": name,
+        **{f"{who}, ms": f"{seconds * 1e3:.2f}" for who, seconds in times.items()},
+        "JAX / ours": ratio(times["JAX"] / times["ours"]),
+    }
 
 
 class _CompileFailed(Exception):
