@@ -30,9 +30,46 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(plain) in _ORDINARY and plain.layout == torch.strided
 
 
+def are_bare(*tensors: Tensor) -> bool:
+    """Whether these are just CPU memory, and no mode, tracer or autograd would see an op on it."""
+    bare = layers.keyset("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU").raw_repr()
+    default = layers.keyset("BackendSelect", "ADInplaceOrView").raw_repr()
+    return (
+        not _C._dispatch_tls_local_include_set().raw_repr() & ~default
+        and all(not _C._dispatch_keys(tensor).raw_repr() & ~bare for tensor in tensors)
+        and not (torch.is_grad_enabled() and _C._any_requires_grad(*tensors))
+        and not (layers.is_autocast_on() or layers.in_forward_mode())
+    )
+
+
 def register_cpu(library: torch.library.Library, op: OpOverload, kernel: Kernel) -> None:
     dispatcher.hide_from_dynamo(kernel)
     library.impl(op, kernel, "CPU")
+
+
+def register_leading_dims(library: torch.library.Library, op: OpOverload) -> None:
+    """The batch rule of an op whose tensors all take one more leading dim, which broadcasts.
+
+    ``torch.library.register_vmap`` would walk pytrees, which costs more than a small call.
+    """
+
+    def kernel(*args: Any) -> Tensor:
+        level = layers.current_level()
+        assert level is not None
+        values, dims = layers.unwrap_all(args, level)
+        with layers.without_batching():
+            if all(dim is None for dim in dims):
+                return op(*args)
+            return layers.wrap(op(*map(_batch_first, values, dims)), 0, level)
+
+    dispatcher.hide_from_dynamo(kernel)
+    library.impl(op, kernel, dispatcher.RULE_KEY)
+
+
+def _batch_first(value: Any, dim: int | None) -> Any:
+    if dim is None:
+        return value.unsqueeze(0) if isinstance(value, Tensor) else value
+    return value.movedim(dim, 0) if dim else value
 
 
 def register_backward(

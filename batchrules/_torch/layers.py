@@ -38,6 +38,13 @@ def unwrap(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
     return _F._unwrap_batched(tensor, level)
 
 
+def unwrap_all(args: Sequence[Any], level: int) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+    """The values and the batch dims of arguments, of which some are tensors."""
+    pairs = [unwrap(arg, level) if isinstance(arg, Tensor) else (arg, None) for arg in args]
+    values, dims = zip(*pairs, strict=True)
+    return values, dims
+
+
 def wrap(tensor: Tensor, dim: int, level: int) -> Tensor:
     return _F._add_batch_dim(tensor, dim, level)
 

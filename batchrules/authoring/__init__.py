@@ -3,6 +3,7 @@
 from batchrules._torch.autograd_graph import forward_mode_enabled
 from batchrules._torch.backwards import gradients, with_backward
 from batchrules._torch.dispatcher import OpOverload, decompose
+from batchrules._torch.functions import apply_flat
 from batchrules._torch.layers import peel, without_autocast
 from batchrules._torch.support import RELEASE as TORCH_RELEASE
 from batchrules._torch.tangents import with_tangent
@@ -29,6 +30,7 @@ __all__ = [
     "Batched",
     "Family",
     "OpOverload",
+    "apply_flat",
     "ask",
     "assign",
     "aten",

@@ -1,11 +1,13 @@
-"""``cdist`` and ``pdist`` by the direct sum over features, for every p."""
+"""``cdist`` and ``pdist``: by the direct sum for every p, and by a matrix product for p = 2."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.func import vmap
 
@@ -14,6 +16,8 @@ from batchrules.native.op import Gradients, Op, Shape, over_slices
 
 # The value of cdist's compute_mode that rules out the matrix product.
 DIRECT = 2
+# A strip of points is laid out on the stack. Kept in step with ``cpp/euclidean.cpp``.
+MOST_FEATURES = 512
 
 
 class _Cdist(Op):
@@ -35,10 +39,7 @@ class _Cdist(Op):
 
     def gradients(self, wanted: Sequence[bool], cotangent: Tensor, *args: Any) -> Gradients:
         x1, x2, p, dist = args
-        return (
-            _summed_gradient(cotangent, x1, x2, p, dist) if wanted[0] else None,
-            _summed_gradient(cotangent.mT, x2, x1, p, dist.mT) if wanted[1] else None,
-        )
+        return _gradients(lambda *ts: cdist_backward(*ts, p), wanted, cotangent, x1, x2, dist)
 
 
 class _CdistBackward(Op):
@@ -62,6 +63,46 @@ class _CdistBackward(Op):
         dense = (t.expand(1, *batch, -1, -1).contiguous() for t in (grad, x1, x2, dist))
         # Under a vmap the rules supply the op's derivative, which torch 2.13 lacks.
         return vmap(backward)(*dense)[0]
+
+
+class _Euclidean(Op):
+    """By a matrix product, which rounds as eager's does for many points."""
+
+    schema = "euclidean(Tensor x1, Tensor x2) -> Tensor"
+    saves_result = True
+
+    def shape(self, x1: Tensor, x2: Tensor) -> Shape:
+        batch = self.leading((x1, 2), (x2, 2))
+        fit = x1.size(-1) == x2.size(-1) <= MOST_FEATURES
+        self.require(fit, f"the same number of columns, up to {MOST_FEATURES}", x1, x2)
+        return *batch, x1.size(-2), x2.size(-2)
+
+    def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
+        return out, *map(_dense_rows, args)
+
+    def reference(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return aten._euclidean_dist(x1, x2)
+
+    def gradients(self, wanted: Sequence[bool], cotangent: Tensor, *args: Any) -> Gradients:
+        return _gradients(euclidean_backward, wanted, cotangent, *args)
+
+
+class _EuclideanBackward(Op):
+    schema = "euclidean_backward(Tensor grad, Tensor x1, Tensor x2, Tensor dist) -> Tensor"
+
+    def shape(self, grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor) -> Shape:
+        batch = self.leading((grad, 2), (x1, 2), (x2, 2), (dist, 2))
+        fit = grad.shape[-2:] == dist.shape[-2:] == (x1.size(-2), x2.size(-2))
+        self.require(fit, "one gradient and one distance per pair", grad, x1, x2, dist)
+        self.require(x1.size(-1) == x2.size(-1), "the same number of columns", x1, x2)
+        return *batch, *x1.shape[-2:]
+
+    def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
+        grad, x1, x2, dist = args
+        return out, grad, _dense_rows(x1), _dense_rows(x2), dist
+
+    def reference(self, grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor) -> Tensor:
+        return pushed(x1, x2, push_weights(grad, dist))
 
 
 class _Pdist(Op):
@@ -106,15 +147,37 @@ class _PdistBackward(Op):
 
 
 cdist, cdist_backward = _Cdist(), _CdistBackward()
+euclidean, euclidean_backward = _Euclidean(), _EuclideanBackward()
 pdist, pdist_backward = _Pdist(), _PdistBackward()
 
 
-def _summed_gradient(grad: Tensor, x: Tensor, others: Tensor, p: float, dist: Tensor) -> Tensor:
+def push_weights(grad: Tensor, dist: Tensor) -> Tensor:
+    """In the Euclidean gradient each point is pushed away from each other one, by this much."""
+    return grad / F.threshold(dist, 0, torch.inf)  # Never 0 / 0, even when differentiated.
+
+
+def pushed(x: Tensor, others: Tensor, weights: Tensor) -> Tensor:
+    return x * weights.sum(-1, keepdim=True) - weights @ others
+
+
+def _gradients(
+    backward: Callable[..., Tensor], wanted: Sequence[bool], grad: Tensor, *saved: Tensor
+) -> Gradients:
+    x1, x2, dist = saved
+    return (
+        _summed_gradient(backward, grad, x1, x2, dist) if wanted[0] else None,
+        _summed_gradient(backward, grad.mT, x2, x1, dist.mT) if wanted[1] else None,
+    )
+
+
+def _summed_gradient(
+    backward: Callable[..., Tensor], grad: Tensor, x: Tensor, others: Tensor, dist: Tensor
+) -> Tensor:
     """Where slices share ``x``, their ``others`` are one set of points: no gradient per slice."""
     rows, columns = x.dim() - 2, x.dim() - 1
     shared = [dim for dim in range(rows) if x.size(dim) != dist.size(dim)]
     if not shared:
-        return cdist_backward(grad, x, others, dist, p)
+        return backward(grad, x, others, dist)
 
     def merge(tensor: Tensor, dim: int) -> Tensor:
         first, end = dim - len(shared), dim + 1
@@ -124,7 +187,7 @@ def _summed_gradient(grad: Tensor, x: Tensor, others: Tensor, p: float, dist: Te
         return moved.reshape(*sizes[:first], math.prod(sizes[first:end]), *sizes[end:])
 
     grad, others, dist = merge(grad, columns), merge(others, rows), merge(dist, columns)
-    return cdist_backward(grad, x.squeeze(shared), others, dist, p).view(x.shape)
+    return backward(grad, x.squeeze(shared), others, dist).view(x.shape)
 
 
 def _check_norm(p: float) -> None:

@@ -21,6 +21,8 @@ SWITCH = "BATCHRULES_NATIVE"
 # For builds that live outside the package, such as one with sanitizers.
 DIRECTORY = "BATCHRULES_NATIVE_DIR"
 
+Argument = Tensor | list[Tensor] | tuple[int, ...] | float
+
 
 class Unavailable(RuntimeError):
     """Why there are no kernels to call."""
@@ -43,7 +45,7 @@ class Library:
         if self._functions.source_digest() != recipe.source_digest():
             raise Unavailable("the C++ kernels were built from other sources; install again")
 
-    def call(self, name: str, *args: Tensor | tuple[int, ...] | float) -> None:
+    def call(self, name: str, *args: Argument) -> None:
         """Run a kernel, which trusts that ``args`` fit each other."""
         kernel = getattr(self._functions, f"batchrules_{name}")
         if kernel(self._thread_pool, *map(_to_c, args)):
@@ -85,7 +87,7 @@ def current() -> Library | Unavailable:
     return _choice.library or _best()
 
 
-def call(name: str, *args: Tensor | tuple[int, ...] | float) -> None:
+def call(name: str, *args: Argument) -> None:
     """Run a kernel of the build in use."""
     kernels = current()
     if isinstance(kernels, Unavailable):
@@ -116,8 +118,10 @@ def status() -> str:
     return f"Python rules ({library})"
 
 
-def _to_c(arg: Tensor | tuple[int, ...] | float) -> Any:
+def _to_c(arg: Argument) -> Any:
     """The layout of a tensor is that of ``Tensor`` in ``cpp/call.h``."""
+    if isinstance(arg, list):
+        return (ctypes.POINTER(ctypes.c_int64) * len(arg))(*map(_to_c, arg))
     if isinstance(arg, Tensor):
         arg = (arg.data_ptr(), arg.element_size(), arg.dim(), *arg.shape, *arg.stride())
     if isinstance(arg, tuple):

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.func import vmap
 
 from batchrules._torch import backwards, custom_ops, layers
-from batchrules.core.batched import Batched
 from batchrules.native import library
 
 Shape = tuple[int, ...]
@@ -55,7 +54,7 @@ class Op:
         custom_ops.register_cpu(_OPS, self.overload, self._compute)
         custom_ops.register_backward(_OPS, self.overload, self.gradients, self.saves_result)
         torch.library.register_fake(self.overload, self._allocate, lib=_OPS)
-        torch.library.register_vmap(self.overload, self._batch, lib=_OPS)
+        custom_ops.register_leading_dims(_OPS, self.overload)
 
     def __call__(self, *args: Any) -> Tensor:
         # A backward pass can get here in forward mode, or with a cotangent of another type.
@@ -102,11 +101,6 @@ class Op:
             return out.zero_()
         library.call(self.name, *self.kernel_arguments(out, *args))
         return out
-
-    def _batch(self, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
-        pairs = zip(args, dims, strict=True)
-        moved = (Batched(arg, dim).move() if isinstance(arg, Tensor) else arg for arg, dim in pairs)
-        return self.overload(*moved), 0
 
 
 def over_slices(function: Callable[..., Tensor], ndim: int, *tensors: Tensor) -> Tensor:

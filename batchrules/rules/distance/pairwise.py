@@ -54,6 +54,8 @@ def cdist(x1: Batched, x2: Batched, p: float, mode: int | None) -> Batched:
 
 @family.rule(aten._euclidean_dist, replaces="copies a shared operand per slice")
 def euclidean_dist(x1: Batched, x2: Batched) -> Batched:
+    if _suits_kernel(x1, x2) and _has_few_features(x1):
+        return Batched(native.distance.euclidean(*_aligned(x1, x2)))
     return _all_pairs(aten._euclidean_dist, x1, x2)
 
 
@@ -100,6 +102,8 @@ def cdist_with_one_gradient(x1: Tensor, x2: Tensor, p: float, mode: int | None) 
         or not takes_matmul_path(x1, x2, p, mode)
     ):
         return NotImplemented
+    if x1.dim() == x2.dim() and _has_few_features(x1) and native.serves(x1, x2):
+        return native.distance.euclidean(x1, x2)
     return with_backward(_euclidean_twice, _euclidean_gradients, x1, x2)
 
 
@@ -125,6 +129,10 @@ def pdist_backward(grad: Batched, x: Batched, p: float, dist: Batched) -> Batche
 
 def _suits_kernel(*matrices: Batched) -> bool:
     return all(x.ndim >= 2 for x in matrices) and native.serves(*(x.value for x in matrices))
+
+
+def _has_few_features(x: Tensor | Batched) -> bool:
+    return x.shape[_COLUMNS] <= native.distance.MOST_FEATURES
 
 
 def _is_slight(p: float, *point_sets: Batched) -> bool:
@@ -163,15 +171,10 @@ def _euclidean_twice(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
 def _euclidean_gradients(
     wanted: tuple[bool, bool], grad: Tensor, dist: Tensor, x1: Tensor, x2: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Each point is pushed away from each other one, by the cotangent over their distance."""
-    weights = grad / F.threshold(dist, 0, torch.inf)  # Never 0 / 0, even when differentiated.
-
-    def push(x: Tensor, others: Tensor, weights: Tensor) -> Tensor:
-        return x * weights.sum(-1, keepdim=True) - weights @ others
-
+    weights = native.distance.push_weights(grad, dist)
     return (
-        push(x1, x2, weights) if wanted[0] else None,
-        push(x2, x1, weights.mT) if wanted[1] else None,
+        native.distance.pushed(x1, x2, weights) if wanted[0] else None,
+        native.distance.pushed(x2, x1, weights.mT) if wanted[1] else None,
     )
 
 

@@ -53,6 +53,8 @@ class StepGrads(NamedTuple):
 class Cell(ABC):
     # How many tensors a state has. The first is the hidden state.
     state_parts = 1
+    # As in the name of its op.
+    name: str
 
     @abstractmethod
     def step(self, from_input: Tensor, from_hidden: Tensor, state: Tensors) -> Step: ...
@@ -70,7 +72,7 @@ class Cell(ABC):
 
 
 class LSTM(Cell):
-    state_parts = 2
+    name, state_parts = "lstm", 2
 
     def step(self, from_input: Tensor, from_hidden: Tensor, state: Tensors) -> Step:
         admit, keep, candidate, emit = (from_input + from_hidden).chunk(4, -1)
@@ -99,6 +101,8 @@ class LSTM(Cell):
 
 
 class GRU(Cell):
+    name = "gru"
+
     def step(self, from_input: Tensor, from_hidden: Tensor, state: Tensors) -> Step:
         reset, keep, candidate = from_input.chunk(3, -1)
         more_reset, more_keep, recalled = from_hidden.chunk(3, -1)
@@ -128,6 +132,7 @@ class Elman(Cell):
 
     def __init__(self, relu: bool) -> None:
         self.relu = relu
+        self.name = "rnn_relu" if relu else "rnn_tanh"
 
     def step(self, from_input: Tensor, from_hidden: Tensor, state: Tensors) -> Step:
         gate = from_input + from_hidden

@@ -24,7 +24,7 @@ from batchrules.rules.recurrent.steps import Steps
 
 family = Family("recurrent")
 
-_CELLS = {"lstm": LSTM(), "gru": GRU(), "rnn_tanh": Elman(relu=False), "rnn_relu": Elman(relu=True)}
+_CELLS = {cell.name: cell for cell in (LSTM(), GRU(), Elman(relu=False), Elman(relu=True))}
 _HALVES = (torch.float16, torch.bfloat16)
 
 

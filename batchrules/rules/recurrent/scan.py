@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, ask, peel, per_sample
+from batchrules import native
+from batchrules.authoring import Batched, apply_flat, ask, peel, per_sample
 from batchrules.rules.recurrent import unrolled
 from batchrules.rules.recurrent.cells import Cell, Tensors, Weights
 from batchrules.rules.recurrent.steps import Steps
@@ -38,7 +39,10 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Tensors:
         weights, rows, initial, _ = _unpack(plan, tensors)
-        return unrolled.forward(plan, weights, rows, initial)
+        if not _suits_kernels(weights, tensors):
+            return unrolled.forward(plan, weights, rows, initial)
+        layer = native.recurrent.Layer(plan.cell.name, plan.steps.sizes, weights.w_hh)
+        return layer.forward(weights.from_input(rows), weights.b_hh, initial, plan.keeps_trace)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -92,7 +96,12 @@ class _ScanBack(torch.autograd.Function):
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Sequence[Any]:
         weights, _, before, rest = _unpack(plan, tensors)
-        return unrolled.backward(plan, weights, before, rest[: -len(before)], rest[-len(before) :])
+        trace, grads = rest[: -len(before)], rest[-len(before) :]
+        if not _suits_kernels(weights, tensors):
+            return unrolled.backward(plan, weights, before, trace, grads)
+        layer = native.recurrent.Layer(plan.cell.name, plan.steps.sizes, weights.w_hh)
+        from_input, from_hidden, *carried = layer.backward(before, trace, grads)
+        return from_input, from_hidden, None, *carried
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -118,6 +127,11 @@ class _ScanBack(torch.autograd.Function):
         return _batch(_ScanBack, plan, tensors, in_dims[1:], info.batch_size, is_jacobian)
 
 
+def _suits_kernels(weights: Weights, tensors: Sequence[Tensor | None]) -> bool:
+    given = (tensor for tensor in tensors if tensor is not None)
+    return weights.projection is None and native.recurrent.serves(weights.w_hh, *given)
+
+
 def _retraced_backward(plan: Plan, *tensors: Any) -> Sequence[Any]:
     """``_ScanBack`` in ops that have derivatives. The saved trace has none, so it is made anew."""
     weights, rows, before, rest = _unpack(plan, tensors)
@@ -129,7 +143,7 @@ def _apply(function: Any, plan: Plan, *tensors: Any) -> Any:
     """Under ``grad``, ``apply`` lets the outer levels record even in a ``no_grad`` block."""
     if not torch.is_grad_enabled():
         tensors = tuple(t.detach() if _is_tracked(t) else t for t in tensors)
-    return function.apply(plan, *tensors)
+    return apply_flat(function, plan, *tensors)
 
 
 def _is_tracked(tensor: Tensor | None) -> bool:
@@ -151,12 +165,12 @@ def _batch(
     elif all(dim is None for dim in dims[:_WEIGHTS]):
         plan = dataclasses.replace(plan, steps=plan.steps.times(batch_size))
         merged = (x.merge(-2, inner=True) for x in operands[_WEIGHTS:])
-        results = function.apply(plan, *tensors[:_WEIGHTS], *merged)
+        results = apply_flat(function, plan, *tensors[:_WEIGHTS], *merged)
         results = [
             y if y is None else Batched.split(y, -2, batch_size, inner=True) for y in results
         ]
     else:
-        results = function.apply(plan, *(x and x.expand() for x in operands))
+        results = apply_flat(function, plan, *(x and x.expand() for x in operands))
         results = [y if y is None else Batched(y) for y in results]
     return tuple(y and y.value for y in results), tuple(y and y.dim for y in results)
 

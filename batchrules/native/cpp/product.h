@@ -1,0 +1,114 @@
+// The inner loop of a matrix product, for kernels that go on to work with it in registers.
+//
+// The right factor is cut into strips of columns, each of which is laid out row after row. Every
+// element is summed in the order of depth, so its bits do not depend on the rows beside it.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+namespace batchrules {
+
+template <class T>
+constexpr int kStripColumns = 2 * kLanes<T>;
+
+// With two vectors each, the rows that fill the registers.
+constexpr int kTileRows = 6;
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t row_stride, column_stride;
+
+  Strided<T> row(int64_t i) const { return {data + i * row_stride, column_stride}; }
+  Matrix from(int64_t i, int64_t j) const { return {&row(i)[j], row_stride, column_stride}; }
+  Matrix transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// Lays out the first strip of `b`, of which `columns` are left. Spare lanes hold any number.
+template <class T>
+[[gnu::noinline]] void lay_strip(Matrix<const T> b, int64_t depth, int64_t columns, T* strip) {
+  constexpr int kSide = kLanes<T>;
+  for (int j = 0; j < kStripColumns<T>; j += kSide) {
+    if (j >= columns || b.row_stride != 1 || b.column_stride == 1) {
+      for (int64_t k = 0; k < depth; ++k) {
+        const Vec<T> values = j < columns ? load(b.row(k) + j, columns - j) : Vec<T>{};
+        store(strip + k * kStripColumns<T> + j, values);
+      }
+      continue;
+    }
+    for (int64_t k = 0; k < depth; k += kSide) {
+      Vec<T> square[kSide];
+#pragma GCC unroll 16
+      for (int i = 0; i < kSide; ++i) {
+        square[i] = load(&b.row(k)[std::min<int64_t>(j + i, columns - 1)], depth - k);
+      }
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kSide; ++i) {
+        if (k + i < depth) store(strip + (k + i) * kStripColumns<T> + j, square[i]);
+      }
+    }
+  }
+}
+
+template <int Rows, int Vectors, class T, class Row, class Use>
+[[gnu::always_inline]] inline void multiply_tile(Row row, int64_t first, int64_t step,
+                                                 int64_t depth, const T* strip, Use use) {
+  const T* left[Rows];
+  Vec<T> sums[Rows][Vectors];
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+    left[i] = row(first + i);
+    for (int v = 0; v < Vectors; ++v) sums[i][v] = Vec<T>{};
+  }
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      const Vec<T> factor = splat(left[i][k * step]);
+#pragma GCC unroll 2
+      for (int v = 0; v < Vectors; ++v) {
+        sums[i][v] = muladd(factor, load(strip + k * kStripColumns<T> + v * kLanes<T>), sums[i][v]);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 2
+    for (int v = 0; v < Vectors; ++v) use(first + i, v * kLanes<T>, sums[i][v]);
+  }
+}
+
+// Multiplies rows by a strip, of which `columns` matter. Row i starts at `row(i)`, and its elements
+// are `step` apart. Hands each vector of the product to `use(i, first column, vector)`.
+template <class T, class Row, class Use>
+[[gnu::noinline]] void multiply_strip(Row row, int64_t rows, int64_t step, int64_t depth,
+                                      const T* strip, int64_t columns, Use use) {
+  auto run = [&](auto vectors) __attribute__((always_inline)) {
+    int64_t i = 0;
+    for (; i + kTileRows <= rows; i += kTileRows) {
+      multiply_tile<kTileRows, vectors>(row, i, step, depth, strip, use);
+    }
+    for (; i + 2 <= rows; i += 2) multiply_tile<2, vectors>(row, i, step, depth, strip, use);
+    if (i < rows) multiply_tile<1, vectors>(row, i, step, depth, strip, use);
+  };
+  columns > kLanes<T> ? run(std::integral_constant<int, 2>{})
+                      : run(std::integral_constant<int, 1>{});
+}
+
+// Adds `a` times the strip to as many `columns` of `out`, whose rows are dense and `pitch` apart.
+// With `overwrites`, `out` need hold nothing.
+template <class T>
+void add_strip_product(T* out, int64_t pitch, Matrix<const T> a, int64_t rows, int64_t depth,
+                       const T* strip, int64_t columns, bool overwrites) {
+  auto add = [=](int64_t i, int j, Vec<T> sum) {
+    T* to = out + i * pitch + j;
+    store(to, overwrites ? sum : sum + load(to, columns - j), columns - j);
+  };
+  auto row = [=](int64_t i) { return a.row(i).data; };
+  multiply_strip(row, rows, a.column_stride, depth, strip, columns, add);
+}
+
+}  // namespace batchrules
