@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.autograd_function import VmapInfo
-from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch.utils import enable_single_level_autograd_function, unwrap_dead_wrappers
 
 from batchrules._torch import layers
 
@@ -22,6 +22,7 @@ _F: Any = torch._C._functorch
 def apply_flat(function: Any, *operands: Any) -> tuple[Any, ...]:
     """``function.apply``, for a Function with its own ``vmap``. No operand is a container of
     tensors, and the result is a tuple of new tensors and Nones."""
+    operands = unwrap_dead_wrappers(operands)
     layer = _F.peek_interpreter_stack()
     kind = None if layer is None else layer.key()
     if kind == _F.TransformType.Grad:

@@ -21,6 +21,10 @@ _LONGEST_SIDE = 2**24
 # gains nothing. ``python -m tools.benchmark --sampling`` is the sweep.
 WIDE_CHANNELS, _POINTS_PER_PIXEL = 16, 2
 
+# Up to here, slices that share both the image and the grid share the derivatives too. Kept in step
+# with ``cpp/grid_sample.cpp``.
+KEPT_CHANNELS = 8
+
 _OPTIONS = "int padding, bool align_corners"
 
 

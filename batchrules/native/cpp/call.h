@@ -57,6 +57,13 @@ class View {
 
   T* at(Batch batch, int64_t slice) const { return data_ + offset(batch, slice); }
 
+  // The slices come in runs of this length that all share one of this tensor's.
+  int64_t sharing(Batch batch) const {
+    int64_t run = 1;
+    for (int64_t dim = batch.ndim - 1; dim >= 0 && sizes_[dim] == 1; --dim) run *= batch.sizes[dim];
+    return run;
+  }
+
  private:
   T* data_;
   int64_t ndim_;

@@ -1,55 +1,12 @@
 // Euclidean distances by a matrix product, |x|^2 - 2 x.y + |y|^2, as ATen has them for many points.
 // Features are adjacent in memory, and outputs are contiguous.
-#include "call.h"
-#include "product.h"
+#include "blocks.h"
 
 namespace batchrules {
 namespace {
 
 // Kept in step with distance.py.
 constexpr int64_t kMostFeatures = 512;
-constexpr int kRows = 16 * kTileRows;
-
-// Rows of x1 that are held against the same x2. Where slices share that, they may come from several.
-template <class T>
-struct Block {
-  // The row of the result that the first one is.
-  int64_t first, count = 0;
-  const T* others;
-  int64_t slices[kRows], rows[kRows];
-};
-
-// Calls `run(block)` for blocks of all the rows of the result, in parallel.
-template <class T, class Run>
-int for_each_block(ThreadPool pool, Batch batch, int64_t rows, View<const T> x2, Run run) {
-  const int64_t cost = 1 + x2.size(-2) * (8 + x2.size(-1)) / 8;
-  return parallel_for(pool, batch.count() * rows, cost, [&](int64_t begin, int64_t end) {
-    Block<T> block;
-    for_each_group(begin, end, rows, [&](int64_t slice, int64_t low, int64_t high) {
-      const T* others = x2.at(batch, slice);
-      for (int64_t i = low; i < high; ++i) {
-        if (block.count == kRows || (block.count && others != block.others)) {
-          run(block);
-          block.count = 0;
-        }
-        if (!block.count) block.first = slice * rows + i, block.others = others;
-        block.slices[block.count] = slice;
-        block.rows[block.count++] = i;
-      }
-    });
-    if (block.count) run(block);
-  });
-}
-
-// Where each of the block's rows starts in `tensor`.
-template <class T>
-void find_rows(const Block<T>& block, Batch batch, View<const T> tensor, const T** starts) {
-  const T* slice = nullptr;
-  for (int i = 0; i < block.count; ++i) {
-    if (!i || block.slices[i] != block.slices[i - 1]) slice = tensor.at(batch, block.slices[i]);
-    starts[i] = slice + block.rows[i] * tensor.stride(-2);
-  }
-}
 
 // x1 [..., P, M], x2 [..., R, M] -> out [..., P, R]
 template <class T>
@@ -58,8 +15,8 @@ int euclidean(ThreadPool pool, View<T> out, View<const T> x1, View<const T> x2) 
   const Batch batch = out.batch(2);
   const int64_t columns = x2.size(-2), features = x1.size(-1);
   return for_each_block(pool, batch, x1.size(-2), x2, [&](const Block<T>& block) {
-    const T* points[kRows];
-    T norms[kRows];
+    const T* points[kBlockRows];
+    T norms[kBlockRows];
     find_rows(block, batch, x1, points);
     for (int i = 0; i < block.count; ++i) {
       V total{};
@@ -69,7 +26,7 @@ int euclidean(ThreadPool pool, View<T> out, View<const T> x1, View<const T> x2) 
       }
       norms[i] = reduce(total, plus);
     }
-    const Matrix<const T> others{block.others, 1, x2.stride(-2)};
+    const Matrix<const T> others{block.right, 1, x2.stride(-2)};
     alignas(kVectorBytes) T strip[kMostFeatures * kStripColumns<T>], more_norms[kStripColumns<T>];
     for (int64_t j = 0; j < columns; j += kStripColumns<T>) {
       lay_strip(others.from(0, j), features, columns - j, strip);
@@ -97,20 +54,20 @@ template <class T>
 int euclidean_backward(ThreadPool pool, View<T> out, View<const T> grad, View<const T> x1,
                        View<const T> x2, View<const T> dist) {
   using V = Vec<T>;
-  constexpr int kDepth = 512 / sizeof(T), kPitch = kDepth + kLanes<T>;
+  constexpr int kPitch = kDepth + kLanes<T>;
   const Batch batch = out.batch(2);
   const int64_t count = x2.size(-2), features = x1.size(-1);
   return for_each_block(pool, batch, x1.size(-2), x2, [&](const Block<T>& block) {
-    const T *points[kRows], *grads[kRows], *dists[kRows];
+    const T *points[kBlockRows], *grads[kBlockRows], *dists[kBlockRows];
     find_rows(block, batch, x1, points);
     find_rows(block, batch, grad, grads);
     find_rows(block, batch, dist, dists);
-    const Matrix<const T> others{block.others, x2.stride(-2), 1};
+    const Matrix<const T> others{block.right, x2.stride(-2), 1};
     T* results = out.at(batch, 0) + block.first * features;
-    alignas(kVectorBytes) T weights[kRows * kPitch], strip[kDepth * kStripColumns<T>];
-    V totals[kRows] = {};
+    alignas(kVectorBytes) T weights[kBlockRows * kPitch], strip[kDepth * kStripColumns<T>];
+    V totals[kBlockRows] = {};
     for (int64_t first = 0; first < count; first += kDepth) {
-      const int64_t depth = std::min<int64_t>(kDepth, count - first);
+      const int64_t depth = std::min(kDepth, count - first);
       for (int i = 0; i < block.count; ++i) {
         const auto own_grads = Strided<const T>{grads[i], grad.stride(-1)} + first;
         const auto own_dists = Strided<const T>{dists[i], dist.stride(-1)} + first;
@@ -134,8 +91,8 @@ int euclidean_backward(ThreadPool pool, View<T> out, View<const T> grad, View<co
       }
       for (int64_t k = 0; k < features; k += kStripColumns<T>) {
         lay_strip(others.from(first, k), depth, features - k, strip);
-        add_strip_product<T>(results + k, features, {weights, kPitch, 1}, block.count, depth, strip,
-                             features - k, first == 0);
+        add_strip_product<T>({results + k, features, features - k, first == 0},
+                             {weights, kPitch, 1}, block.count, depth, strip);
       }
     }
     for (int i = 0; i < block.count; ++i) {

@@ -73,11 +73,71 @@ int sample(ThreadPool pool, View<T> out, View<const T> image, View<const T> grid
              : for_each_tile<T, D>(pool, batch, image, grid, sampling, Pass::kForward, by_points);
 }
 
+// Writes `totals`, one row for each axis, to `count` points of a grid.
+template <class T, int D>
+void write_coordinates(T* points, int count, const T (&totals)[D][kTilePoints]) {
+  for (int i = 0; i < count; ++i) {
+    for (int axis = 0; axis < D; ++axis) points[i * D + axis] = totals[axis][i];
+  }
+}
+
+// The derivatives of this many channels at a tile's points are kept on the stack.
+constexpr int kKeptChannels = 8;
+
+// The grid's gradient where slices differ in their cotangent alone, as in a Jacobian. A tile's
+// derivatives are found once, and serve a run of `sharing` slices.
+template <class T, int D>
+int shared_grid_gradient(ThreadPool pool, View<T> out, View<const T> grad, View<const T> image,
+                         View<const T> grid, Sampling sampling, int64_t sharing) {
+  const Batch batch = out.batch(2);
+  const int64_t channels = grad.size(-2), points = grad.size(-1);
+  const int64_t tiles = ceil_div(points, kTilePoints);
+  const int64_t cost = std::min<int64_t>(points, kTilePoints) * channels;
+  auto run = [&](int64_t begin, int64_t end) __attribute__((flatten)) {
+    Tile<T, D> tile(image, sampling, Pass::kBackward);
+    Vec<T> derivatives[Tile<T, D>::kVectors][kKeptChannels][D];
+    alignas(kVectorBytes) T totals[D][kTilePoints];
+    for_each_group(begin, end, sharing, [&](int64_t group, int64_t low, int64_t high) {
+      const int64_t start = group / tiles * sharing, first = group % tiles * kTilePoints;
+      tile.locate(grid, grid.at(batch, start), first);
+      for (int c = 0; c < channels; ++c) {
+        tile.gather(image.at(batch, start) + c * image.stride(-D - 1));
+        for (int v = 0; v < tile.vectors(); ++v) {
+          std::copy_n(tile.interpolate(v).derivative, D, derivatives[v][c]);
+        }
+      }
+      for (int64_t slice = start + low; slice < start + high; ++slice) {
+        const Strided<const T> grads{grad.at(batch, slice), grad.stride(-1)};
+        for (int v = 0; v < tile.vectors(); ++v) {
+          const int64_t i = first + v * kLanes<T>;
+          Vec<T> sums[D] = {};
+          for (int c = 0; c < channels; ++c) {
+            const Strided<const T> channel{grads.data + c * grad.stride(-2), grads.stride};
+            const Vec<T> weight = load(channel + i, points - i);
+            for (int axis = 0; axis < D; ++axis) {
+              sums[axis] = muladd(weight, derivatives[v][c][axis], sums[axis]);
+            }
+          }
+          for (int axis = 0; axis < D; ++axis) {
+            store(totals[axis] + v * kLanes<T>, tile.to_coordinate(sums[axis], v, axis));
+          }
+        }
+        write_coordinates(out.at(batch, 0) + (slice * points + first) * D, tile.count(), totals);
+      }
+    });
+  };
+  return parallel_for(pool, batch.count() * tiles, cost, run);
+}
+
 template <class T, int D>
 int grid_gradient(ThreadPool pool, View<T> out, View<const T> grad, View<const T> image,
                   View<const T> grid, Sampling sampling) {
   const Batch batch = out.batch(2);
   const int64_t channels = grad.size(-2), points = grad.size(-1);
+  const int64_t sharing = std::min(image.sharing(batch), grid.sharing(batch));
+  if (sharing > 1 && channels <= kKeptChannels) {
+    return shared_grid_gradient<T, D>(pool, out, grad, image, grid, sampling, sharing);
+  }
   auto run = [&](Tile<T, D>& tile, int64_t slice, int64_t first) __attribute__((flatten)) {
     const T *pixels = image.at(batch, slice), *grads = grad.at(batch, slice);
     auto grads_of = [&](int64_t c, int v) {
@@ -121,10 +181,7 @@ int grid_gradient(ThreadPool pool, View<T> out, View<const T> grad, View<const T
         }
       }
     }
-    T* results = out.at(batch, 0) + (slice * points + first) * D;
-    for (int i = 0; i < std::min<int64_t>(kTilePoints, points - first); ++i) {
-      for (int axis = 0; axis < D; ++axis) results[i * D + axis] = totals[axis][i];
-    }
+    write_coordinates(out.at(batch, 0) + (slice * points + first) * D, tile.count(), totals);
   };
   return for_each_tile<T, D>(pool, batch, image, grid, sampling, Pass::kBackward, run);
 }

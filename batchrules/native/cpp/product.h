@@ -16,6 +16,9 @@ constexpr int kStripColumns = 2 * kLanes<T>;
 // With two vectors each, the rows that fill the registers.
 constexpr int kTileRows = 6;
 
+// Long sums are taken in parts, which is more exact, and keeps the strip in the cache.
+constexpr int64_t kDepth = 128;
+
 template <class T>
 struct Matrix {
   T* data;
@@ -98,17 +101,24 @@ template <class T, class Row, class Use>
                       : run(std::integral_constant<int, 1>{});
 }
 
-// Adds `a` times the strip to as many `columns` of `out`, whose rows are dense and `pitch` apart.
-// With `overwrites`, `out` need hold nothing.
+// A `use` that adds to as many `columns` of dense rows, which are `pitch` apart.
 template <class T>
-void add_strip_product(T* out, int64_t pitch, Matrix<const T> a, int64_t rows, int64_t depth,
-                       const T* strip, int64_t columns, bool overwrites) {
-  auto add = [=](int64_t i, int j, Vec<T> sum) {
+struct Add {
+  T* out;
+  int64_t pitch, columns;
+  // Then the rows need hold nothing.
+  bool overwrites;
+
+  void operator()(int64_t i, int j, Vec<T> sum) const {
     T* to = out + i * pitch + j;
     store(to, overwrites ? sum : sum + load(to, columns - j), columns - j);
-  };
+  }
+};
+
+template <class T>
+void add_strip_product(Add<T> add, Matrix<const T> a, int64_t rows, int64_t depth, const T* strip) {
   auto row = [=](int64_t i) { return a.row(i).data; };
-  multiply_strip(row, rows, a.column_stride, depth, strip, columns, add);
+  multiply_strip(row, rows, a.column_stride, depth, strip, add.columns, add);
 }
 
 }  // namespace batchrules

@@ -12,7 +12,7 @@ namespace batchrules {
 namespace {
 
 // The gates of this many sequences stay in the cache from one step to the next.
-constexpr int64_t kBlockRows = 8 * kTileRows;
+constexpr int64_t kSequences = 8 * kTileRows;
 
 // `sizes[t]` sequences reach step t.
 struct Steps {
@@ -41,13 +41,13 @@ class Rows {
   std::array<int64_t, Count> pitches_{};
 };
 
-// Calls `run(model, first sequence, end sequence)` for blocks of sequences, in parallel.
+// Calls `run(model, first sequence, end sequence)` for ranges of sequences, in parallel.
 template <class Run>
-int for_each_block(ThreadPool pool, Batch batch, Steps steps, int64_t weights, Run run) {
+int for_each_range(ThreadPool pool, Batch batch, Steps steps, int64_t weights, Run run) {
   const int64_t sequences = steps.sizes[0], cost = 1 + steps.count * weights / 8;
   return parallel_for(pool, batch.count() * sequences, cost, [&](int64_t begin, int64_t end) {
     for_each_group(begin, end, sequences, [&](int64_t model, int64_t low, int64_t high) {
-      for (; low < high; low += kBlockRows) run(model, low, std::min(low + kBlockRows, high));
+      for (; low < high; low += kSequences) run(model, low, std::min(low + kSequences, high));
     });
   });
 }
@@ -56,12 +56,10 @@ int for_each_block(ThreadPool pool, Batch batch, Steps steps, int64_t weights, R
 template <class T>
 void multiply(T* out, int64_t pitch, Matrix<const T> a, int64_t rows, int64_t depth,
               const T* strips, int64_t columns, bool overwrites) {
-  // Long sums are taken in parts, which is more exact, and keeps a part of the strip in the cache.
-  constexpr int64_t kDepth = 256;
   for (int64_t j = 0; j < columns; j += kStripColumns<T>) {
     for (int64_t k = 0; k < depth; k += kDepth) {
-      add_strip_product(out + j, pitch, a.from(0, k), rows, std::min(kDepth, depth - k),
-                        strips + j * depth + k * kStripColumns<T>, columns - j, overwrites && !k);
+      add_strip_product<T>({out + j, pitch, columns - j, overwrites && !k}, a.from(0, k), rows,
+                           std::min(kDepth, depth - k), strips + j * depth + k * kStripColumns<T>);
     }
   }
 }
@@ -137,7 +135,7 @@ int forward(ThreadPool pool, Forward given, Steps steps) {
       start += steps.sizes[t];
     }
   };
-  return for_each_block(pool, batch, steps, gates * units, run);
+  return for_each_range(pool, batch, steps, gates * units, run);
 }
 
 struct Backward {
@@ -190,7 +188,7 @@ int backward(ThreadPool pool, Backward given, Steps steps) {
                weight, units, false);
     }
   };
-  return for_each_block(pool, batch, steps, gates * units, run);
+  return for_each_range(pool, batch, steps, gates * units, run);
 }
 
 }  // namespace

@@ -32,6 +32,7 @@ class Tile {
     }
   }
 
+  int count() const { return count_; }
   int vectors() const { return ceil_div(count_, kLanes<T>); }
 
   // Takes the points of a grid slice [points, D] from `first` on, as many as fit.

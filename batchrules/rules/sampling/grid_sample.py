@@ -78,7 +78,11 @@ def grid_sample_backward(
         return op(grad, image, grid, interpolation, padding, align_corners, output_mask)
 
     wants_image, wants_grid = output_mask
-    wins = _beats_aten_at_reading(image, grid) or _beats_aten_at_adding(image, *output_mask)
+    wins = (
+        _shares_derivatives(image, grid)
+        or _beats_aten_at_reading(image, grid)
+        or _beats_aten_at_adding(image, *output_mask)
+    )
     if wins and _suits_kernel(op, interpolation, padding, image, grid, grad):
         return _by_kernels(grad, image, grid, output_mask, padding, align_corners)
     size = grad.batch_size
@@ -143,6 +147,12 @@ def _suits_kernel(op: OpOverload, interpolation: int, padding: int, *operands: B
         and grid.shape[-1] == axes
         and native.sampling.can_sample(image.shape[2:], interpolation, padding)
     )
+
+
+def _shares_derivatives(image: Batched, grid: Batched) -> bool:
+    """As in a Jacobian, where the C++ kernel reads the image once for all cotangents."""
+    are_shared = image.is_shared and grid.is_shared and image.ndim > _CHANNELS
+    return are_shared and image.shape[_CHANNELS] <= native.sampling.KEPT_CHANNELS
 
 
 def _beats_aten_at_reading(image: Batched, grid: Batched) -> bool:

@@ -1,0 +1,54 @@
+"""The gradient of ``affine_grid``, for which ATen makes a very thin matrix product per slice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrules.core.ops import aten
+from batchrules.native.op import Gradients, Op, Shape
+
+# Up to here float32 can count half pixels.
+LONGEST_SIDE = 2**23
+
+
+class _ThetaGradient(Op):
+    """A slice is one grid, ``[*pixels, axes]``."""
+
+    schema = "affine_grid_backward(Tensor grad, bool align_corners) -> Tensor"
+
+    def shape(self, grad: Tensor, align_corners: bool) -> Shape:
+        self.require(grad.dim() > 0 and grad.size(-1) in (2, 3), "2 or 3 coordinates", grad)
+        axes = grad.size(-1)
+        return *self.leading((grad, axes + 1)), axes, axes + 1
+
+    def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
+        grad, align_corners = args
+        has_dense_rows = grad.stride()[-2:] == (grad.size(-1), 1)
+        return out, grad if has_dense_rows else grad.contiguous(), align_corners
+
+    def reference(self, grad: Tensor, align_corners: bool) -> Tensor:
+        axes = grad.size(-1)
+        return grad.flatten(-axes - 1, -2).mT @ _positions(grad, align_corners)
+
+    def gradients(self, wanted: Sequence[bool], cotangent: Tensor, *args: Any) -> Gradients:
+        return ((_positions(*args) @ cotangent.mT).reshape(args[0].shape),)
+
+
+theta_gradient = _ThetaGradient()
+
+
+def positions(like: Any, pixels: Sequence[int], align_corners: bool) -> Tensor:
+    """One row of homogeneous coordinates per pixel. ATen builds them per transform."""
+    axes = len(pixels)
+    identity = torch.eye(axes, axes + 1, dtype=like.dtype, device=like.device)
+    grid = aten.affine_grid_generator(identity[None], [1, 1, *pixels], align_corners)
+    return F.pad(grid.flatten(0, -2), (0, 1), value=1)
+
+
+def _positions(grid: Tensor, align_corners: bool) -> Tensor:
+    return positions(grid, grid.shape[-grid.size(-1) - 1 : -1], align_corners)
