@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._functorch.autograd_function import VmapInfo
 from torch._functorch.utils import enable_single_level_autograd_function, unwrap_dead_wrappers
 
-from batchrules._torch import layers
+from batchrules._torch import custom_ops, layers
 
 _F: Any = torch._C._functorch
 
@@ -28,6 +28,8 @@ def apply_flat(function: Any, *operands: Any) -> tuple[Any, ...]:
     if kind == _F.TransformType.Grad:
         with enable_single_level_autograd_function():
             return _under_grad(function).apply(*operands)
+    if kind is None and custom_ops.are_bare(*(x for x in operands if isinstance(x, Tensor))):
+        return function.forward(*operands)
     if kind != _F.TransformType.Vmap:
         return function.apply(*operands)
     level = layer.level()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from batchrules.core.ops import aten
-from batchrules.native.op import Gradients, Op, Shape, over_slices
+from batchrules.native.op import Gradients, Op, Shape, dense_rows, over_slices
 
 # The value of cdist's compute_mode that rules out the matrix product.
 DIRECT = 2
@@ -32,7 +32,7 @@ class _Cdist(Op):
 
     def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
         x1, x2, p = args
-        return out, _dense_rows(x1), _dense_rows(x2), p
+        return out, dense_rows(x1), dense_rows(x2), p
 
     def reference(self, x1: Tensor, x2: Tensor, p: float) -> Tensor:
         return aten._cdist_forward(x1, x2, p, DIRECT)
@@ -53,7 +53,7 @@ class _CdistBackward(Op):
 
     def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
         grad, x1, x2, dist, p = args
-        return out, grad, _dense_rows(x1), _dense_rows(x2), dist, p
+        return out, grad, dense_rows(x1), dense_rows(x2), dist, p
 
     def reference(self, grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor, p: float) -> Tensor:
         def backward(grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class _Euclidean(Op):
         return *batch, x1.size(-2), x2.size(-2)
 
     def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
-        return out, *map(_dense_rows, args)
+        return out, *map(dense_rows, args)
 
     def reference(self, x1: Tensor, x2: Tensor) -> Tensor:
         return aten._euclidean_dist(x1, x2)
@@ -99,7 +99,7 @@ class _EuclideanBackward(Op):
 
     def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
         grad, x1, x2, dist = args
-        return out, grad, _dense_rows(x1), _dense_rows(x2), dist
+        return out, grad, dense_rows(x1), dense_rows(x2), dist
 
     def reference(self, grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor) -> Tensor:
         return pushed(x1, x2, push_weights(grad, dist))
@@ -116,7 +116,7 @@ class _Pdist(Op):
 
     def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
         x, p = args
-        return out, _dense_rows(x), p
+        return out, dense_rows(x), p
 
     def reference(self, x: Tensor, p: float) -> Tensor:
         return over_slices(lambda x: aten._pdist_forward(x, p), x.dim() - 2, x.contiguous())
@@ -137,7 +137,7 @@ class _PdistBackward(Op):
 
     def kernel_arguments(self, out: Tensor, *args: Any) -> Sequence[Any]:
         grad, x, dist, p = args
-        return out, grad, _dense_rows(x), dist, p
+        return out, grad, dense_rows(x), dist, p
 
     def reference(self, grad: Tensor, x: Tensor, dist: Tensor, p: float) -> Tensor:
         def backward(grad: Tensor, x: Tensor, dist: Tensor) -> Tensor:
@@ -193,8 +193,3 @@ def _summed_gradient(
 def _check_norm(p: float) -> None:
     if not p >= 0:
         raise RuntimeError(f"distances need a non-negative p, but got {p}")
-
-
-def _dense_rows(x: Tensor) -> Tensor:
-    """The kernels take any strides, except that a point's features must be adjacent."""
-    return x if x.stride(-1) == 1 else x.contiguous()

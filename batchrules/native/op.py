@@ -116,5 +116,10 @@ def over_slices(function: Callable[..., Tensor], ndim: int, *tensors: Tensor) ->
     return vmap(inner, dims)(*operands) if 0 in dims else inner(*operands)[None]
 
 
+def dense_rows(x: Tensor) -> Tensor:
+    """For the kernels that take any strides, except that a row's elements must be adjacent."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 def _tensors(args: Sequence[Any]) -> list[Tensor]:
     return [arg for arg in args if isinstance(arg, Tensor)]

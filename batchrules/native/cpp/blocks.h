@@ -17,10 +17,12 @@ struct Block {
   int64_t slices[kBlockRows], rows[kBlockRows];
 };
 
-// Calls `run(block)` for blocks of all the `rows` of every slice, in parallel.
+// Calls `run(block)` for blocks of all the `rows` of every slice, in parallel. A row
+// meets its factor this many `times`.
 template <class T, class Run>
-int for_each_block(ThreadPool pool, Batch batch, int64_t rows, View<const T> right, Run run) {
-  const int64_t cost = (8 + right.size(-2)) * (8 + right.size(-1)) / 8;
+int for_each_block(ThreadPool pool, Batch batch, int64_t rows, View<const T> right, int64_t times,
+                   Run run) {
+  const int64_t cost = times * (8 + right.size(-2)) * (8 + right.size(-1)) / 8;
   return parallel_for(pool, batch.count() * rows, cost, [&](int64_t begin, int64_t end) {
     Block<T> block;
     for_each_group(begin, end, rows, [&](int64_t slice, int64_t low, int64_t high) {
@@ -40,9 +42,10 @@ int for_each_block(ThreadPool pool, Batch batch, int64_t rows, View<const T> rig
 }
 
 // Where each of the block's rows starts in `tensor`.
-template <class T>
-void find_rows(const Block<T>& block, Batch batch, View<const T> tensor, const T** starts) {
-  const T* slice = nullptr;
+template <class T, class Element>
+[[gnu::noinline]] void find_rows(const Block<T>& block, Batch batch, View<Element> tensor,
+                                 Element** starts) {
+  Element* slice = nullptr;
   for (int i = 0; i < block.count; ++i) {
     if (!i || block.slices[i] != block.slices[i - 1]) slice = tensor.at(batch, block.slices[i]);
     starts[i] = slice + block.rows[i] * tensor.stride(-2);

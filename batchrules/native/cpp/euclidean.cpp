@@ -14,7 +14,7 @@ int euclidean(ThreadPool pool, View<T> out, View<const T> x1, View<const T> x2) 
   using V = Vec<T>;
   const Batch batch = out.batch(2);
   const int64_t columns = x2.size(-2), features = x1.size(-1);
-  return for_each_block(pool, batch, x1.size(-2), x2, [&](const Block<T>& block) {
+  return for_each_block(pool, batch, x1.size(-2), x2, 1, [&](const Block<T>& block) {
     const T* points[kBlockRows];
     T norms[kBlockRows];
     find_rows(block, batch, x1, points);
@@ -42,8 +42,7 @@ int euclidean(ThreadPool pool, View<T> out, View<const T> x1, View<const T> x2) 
         const V square = muladd(product, splat(T(-2)), splat(norms[i])) + load(more_norms + lane);
         store(results + i * columns + lane, sqrt(square < 0 ? V{} : square), left - lane);
       };
-      auto row = [&](int64_t i) { return points[i]; };
-      multiply_strip(row, block.count, 1, features, strip, columns - j, finish);
+      multiply_strip(Rows<const T>{points, 0}, block.count, features, strip, columns - j, finish);
     }
   });
 }
@@ -57,14 +56,17 @@ int euclidean_backward(ThreadPool pool, View<T> out, View<const T> grad, View<co
   constexpr int kPitch = kDepth + kLanes<T>;
   const Batch batch = out.batch(2);
   const int64_t count = x2.size(-2), features = x1.size(-1);
-  return for_each_block(pool, batch, x1.size(-2), x2, [&](const Block<T>& block) {
+  return for_each_block(pool, batch, x1.size(-2), x2, 1, [&](const Block<T>& block) {
     const T *points[kBlockRows], *grads[kBlockRows], *dists[kBlockRows];
     find_rows(block, batch, x1, points);
     find_rows(block, batch, grad, grads);
     find_rows(block, batch, dist, dists);
     const Matrix<const T> others{block.right, x2.stride(-2), 1};
-    T* results = out.at(batch, 0) + block.first * features;
     alignas(kVectorBytes) T weights[kBlockRows * kPitch], strip[kDepth * kStripColumns<T>];
+    T* results[kBlockRows];
+    const T* weight_rows[kBlockRows];
+    find_rows(block, batch, out, results);
+    for (int i = 0; i < block.count; ++i) weight_rows[i] = weights + i * kPitch;
     V totals[kBlockRows] = {};
     for (int64_t first = 0; first < count; first += kDepth) {
       const int64_t depth = std::min(kDepth, count - first);
@@ -91,14 +93,14 @@ int euclidean_backward(ThreadPool pool, View<T> out, View<const T> grad, View<co
       }
       for (int64_t k = 0; k < features; k += kStripColumns<T>) {
         lay_strip(others.from(first, k), depth, features - k, strip);
-        add_strip_product<T>({results + k, features, features - k, first == 0},
-                             {weights, kPitch, 1}, block.count, depth, strip);
+        add_strip_product<T>({results, k, first == 0}, {weight_rows, 0}, block.count, depth, strip,
+                             features - k);
       }
     }
     for (int i = 0; i < block.count; ++i) {
       const V total = splat(reduce(totals[i], plus));
       for (int64_t k = 0; k < features; k += kLanes<T>) {
-        T* result = results + i * features + k;
+        T* result = results[i] + k;
         const int64_t n = features - k;
         store(result, load(points[i] + k, n) * total - load(result, n), n);
       }

@@ -26,7 +26,6 @@ struct Matrix {
 
   Strided<T> row(int64_t i) const { return {data + i * row_stride, column_stride}; }
   Matrix from(int64_t i, int64_t j) const { return {&row(i)[j], row_stride, column_stride}; }
-  Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
 // Lays out the first strip of `b`, of which `columns` are left. Spare lanes hold any number.
@@ -57,8 +56,8 @@ template <class T>
 }
 
 template <int Rows, int Vectors, class T, class Row, class Use>
-[[gnu::always_inline]] inline void multiply_tile(Row row, int64_t first, int64_t step,
-                                                 int64_t depth, const T* strip, Use use) {
+[[gnu::always_inline]] inline void multiply_tile(Row row, int64_t first, int64_t depth,
+                                                 const T* strip, Use use) {
   const T* left[Rows];
   Vec<T> sums[Rows][Vectors];
 #pragma GCC unroll 8
@@ -70,7 +69,7 @@ template <int Rows, int Vectors, class T, class Row, class Use>
   for (int64_t k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      const Vec<T> factor = splat(left[i][k * step]);
+      const Vec<T> factor = splat(left[i][k]);
 #pragma GCC unroll 2
       for (int v = 0; v < Vectors; ++v) {
         sums[i][v] = muladd(factor, load(strip + k * kStripColumns<T> + v * kLanes<T>), sums[i][v]);
@@ -84,41 +83,41 @@ template <int Rows, int Vectors, class T, class Row, class Use>
   }
 }
 
-// Multiplies rows by a strip, of which `columns` matter. Row i starts at `row(i)`, and its elements
-// are `step` apart. Hands each vector of the product to `use(i, first column, vector)`.
+// Multiplies dense rows by a strip, of which `columns` matter. Row i starts at `row(i)`.
+// Hands each vector of the product to `use(i, first column, vector)`.
 template <class T, class Row, class Use>
-[[gnu::noinline]] void multiply_strip(Row row, int64_t rows, int64_t step, int64_t depth,
-                                      const T* strip, int64_t columns, Use use) {
+[[gnu::noinline]] void multiply_strip(Row row, int64_t rows, int64_t depth, const T* strip,
+                                      int64_t columns, Use use) {
   auto run = [&](auto vectors) __attribute__((always_inline)) {
     int64_t i = 0;
     for (; i + kTileRows <= rows; i += kTileRows) {
-      multiply_tile<kTileRows, vectors>(row, i, step, depth, strip, use);
+      multiply_tile<kTileRows, vectors>(row, i, depth, strip, use);
     }
-    for (; i + 2 <= rows; i += 2) multiply_tile<2, vectors>(row, i, step, depth, strip, use);
-    if (i < rows) multiply_tile<1, vectors>(row, i, step, depth, strip, use);
+    for (; i + 2 <= rows; i += 2) multiply_tile<2, vectors>(row, i, depth, strip, use);
+    if (i < rows) multiply_tile<1, vectors>(row, i, depth, strip, use);
   };
   columns > kLanes<T> ? run(std::integral_constant<int, 2>{})
                       : run(std::integral_constant<int, 1>{});
 }
 
-// A `use` that adds to as many `columns` of dense rows, which are `pitch` apart.
+// Dense rows, from the column `first` on.
 template <class T>
-struct Add {
-  T* out;
-  int64_t pitch, columns;
-  // Then the rows need hold nothing.
-  bool overwrites;
+struct Rows {
+  T* const* starts;
+  int64_t first;
+  // Of a result: it is set and not added to, and so need hold nothing.
+  bool overwrites = false;
 
-  void operator()(int64_t i, int j, Vec<T> sum) const {
-    T* to = out + i * pitch + j;
-    store(to, overwrites ? sum : sum + load(to, columns - j), columns - j);
-  }
+  T* operator()(int64_t i) const { return starts[i] + first; }
 };
 
 template <class T>
-void add_strip_product(Add<T> add, Matrix<const T> a, int64_t rows, int64_t depth, const T* strip) {
-  auto row = [=](int64_t i) { return a.row(i).data; };
-  multiply_strip(row, rows, a.column_stride, depth, strip, add.columns, add);
+void add_strip_product(Rows<T> out, Rows<const T> a, int64_t rows, int64_t depth, const T* strip,
+                       int64_t columns) {
+  multiply_strip(a, rows, depth, strip, columns, [=](int64_t i, int j, Vec<T> sum) {
+    T* to = out(i) + j;
+    store(to, out.overwrites ? sum : sum + load(to, columns - j), columns - j);
+  });
 }
 
 }  // namespace batchrules

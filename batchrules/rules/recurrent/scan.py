@@ -39,9 +39,9 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Tensors:
         weights, rows, initial, _ = _unpack(plan, tensors)
-        if not _suits_kernels(weights, tensors):
+        if not _suits_kernels(tensors):
             return unrolled.forward(plan, weights, rows, initial)
-        layer = native.recurrent.Layer(plan.cell.name, plan.steps.sizes, weights.w_hh)
+        layer = _fused(plan, weights, rows)
         return layer.forward(weights.from_input(rows), weights.b_hh, initial, plan.keeps_trace)
 
     @staticmethod
@@ -95,13 +95,15 @@ class _ScanBack(torch.autograd.Function):
 
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Sequence[Any]:
-        weights, _, before, rest = _unpack(plan, tensors)
+        weights, rows, before, rest = _unpack(plan, tensors)
         trace, grads = rest[: -len(before)], rest[-len(before) :]
-        if not _suits_kernels(weights, tensors):
-            return unrolled.backward(plan, weights, before, trace, grads)
-        layer = native.recurrent.Layer(plan.cell.name, plan.steps.sizes, weights.w_hh)
-        from_input, from_hidden, *carried = layer.backward(before, trace, grads)
-        return from_input, from_hidden, None, *carried
+        if len(trace) == 1:  # The C++ kernel's, or that of a cell with only one part.
+            if _suits_kernels(tensors):
+                layer = _fused(plan, weights, rows)
+                from_input, from_hidden, *carried = layer.backward(before, trace[0], grads)
+                return from_input, from_hidden, None, *carried
+            trace = trace[0].split(before[-1].size(-1), -1)
+        return unrolled.backward(plan, weights, before, trace, grads)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -127,9 +129,13 @@ class _ScanBack(torch.autograd.Function):
         return _batch(_ScanBack, plan, tensors, in_dims[1:], info.batch_size, is_jacobian)
 
 
-def _suits_kernels(weights: Weights, tensors: Sequence[Tensor | None]) -> bool:
-    given = (tensor for tensor in tensors if tensor is not None)
+def _suits_kernels(tensors: Sequence[Any]) -> bool:
+    weights, given = Weights(*tensors[:_WEIGHTS]), (t for t in tensors if t is not None)
     return weights.projection is None and native.recurrent.serves(weights.w_hh, *given)
+
+
+def _fused(plan: Plan, weights: Weights, rows: Tensor) -> native.recurrent.Layer:
+    return native.recurrent.Layer(plan.cell.name, plan.steps.sizes, weights.w_hh, rows.shape[:-2])
 
 
 def _retraced_backward(plan: Plan, *tensors: Any) -> Sequence[Any]:
@@ -159,10 +165,16 @@ def _batch(
         None if tensor is None else Batched(tensor, dim, batch_size)
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
+    shares_weights = all(dim is None for dim in dims[:_WEIGHTS])
+    if shares_weights and tensors[0].dim() == 2 and _suits_kernels(tensors):
+        # Nothing further out records, and the kernels take each slice's sequences where they lie.
+        slices = (x.expand() for x in operands[_WEIGHTS:])
+        results = function.forward(plan, *tensors[:_WEIGHTS], *slices)
+        return results, tuple(y if y is None else 0 for y in results)
     if op_by_op or not batch_size:
         plain = _Scan.forward if function is _Scan else _retraced_backward
         results = per_sample(plain, plan, *operands)
-    elif all(dim is None for dim in dims[:_WEIGHTS]):
+    elif shares_weights:
         plan = dataclasses.replace(plan, steps=plan.steps.times(batch_size))
         merged = (x.merge(-2, inner=True) for x in operands[_WEIGHTS:])
         results = apply_flat(function, plan, *tensors[:_WEIGHTS], *merged)
