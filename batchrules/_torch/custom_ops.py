@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ def register_leading_dims(library: torch.library.Library, op: OpOverload) -> Non
     def kernel(*args: Any) -> Tensor:
         level = layers.current_level()
         assert level is not None
-        values, dims = layers.unwrap_all(args, level)
+        values, dims = unwrap_all(args, level)
         with layers.without_batching():
             if all(dim is None for dim in dims):
                 return op(*args)
@@ -64,6 +64,13 @@ def register_leading_dims(library: torch.library.Library, op: OpOverload) -> Non
 
     dispatcher.hide_from_dynamo(kernel)
     library.impl(op, kernel, dispatcher.RULE_KEY)
+
+
+def unwrap_all(args: Sequence[Any], level: int) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+    """The values and the batch dims of arguments, of which some are tensors."""
+    pairs = [layers.unwrap(x, level) if isinstance(x, Tensor) else (x, None) for x in args]
+    values, dims = zip(*pairs, strict=True)
+    return values, dims
 
 
 def _batch_first(value: Any, dim: int | None) -> Any:

@@ -33,7 +33,7 @@ def apply_flat(function: Any, *operands: Any) -> tuple[Any, ...]:
     if kind != _F.TransformType.Vmap:
         return function.apply(*operands)
     level = layer.level()
-    values, dims = layers.unwrap_all(operands, level)
+    values, dims = custom_ops.unwrap_all(operands, level)
     if all(dim is None for dim in dims):
         return layers.without_innermost(apply_flat, (function, *operands), {})
     vmap = _F.CVmapInterpreterPtr(layer)
