@@ -26,6 +26,22 @@ class Sequences {
   // The row of the block's i-th sequence, at the step whose rows begin with `start`.
   T* at(int i, int64_t start) const { return starts_[i] + start * pitch_; }
 
+  // A block reads more streams than the CPU follows by itself. `rows` may lead out of the tensor.
+  void prefetch(const T* now, int64_t rows) const {
+    __builtin_prefetch((const void*)(uintptr_t(now) + rows * pitch_ * sizeof(T)), 0, 2);
+  }
+
+  // These two also fetch the same place, `ahead` rows on.
+  Vec<T> read(int i, int64_t start, int64_t column, int64_t n, int64_t ahead) const {
+    prefetch(at(i, start) + column, ahead);
+    return load(at(i, start) + column, n);
+  }
+
+  void write(int i, int64_t start, int64_t column, int64_t n, int64_t ahead, Vec<T> v) const {
+    prefetch(at(i, start) + column, ahead);
+    store(at(i, start) + column, v, n);
+  }
+
  private:
   T* starts_[kBlockRows];
   int64_t pitch_;
@@ -117,19 +133,20 @@ int forward(ThreadPool pool, Forward given, Steps steps) {
       const Active<T> active(
           block, steps.sizes[t], [&](int i) { return hiddens.at(i, 0); },
           [&](int i) { return before[0].at(i, previous); });
+      const int64_t ahead = steps.sizes[t];
       active.multiply(units, kGates * units, true);
       active.for_each_vector(units, [&](int i, int64_t j, int64_t n) {
         V from_input[kGates], from_hidden[kGates], state[kParts], kept[kTraces];
         for (int g = 0; g < kGates; ++g) {
           const int64_t place = g * units + j;
-          from_input[g] = load(inputs.at(i, start) + place, n);
+          from_input[g] = inputs.read(i, start, place, n, ahead);
           from_hidden[g] = load(hiddens.at(i, 0) + place, n) + load(bias.at(i, 0) + place, n);
         }
         for (int p = 0; p < kParts; ++p) state[p] = load(before[p].at(i, previous) + j, n);
         Cell::step(from_input, from_hidden, state, kept);
-        for (int p = 0; p < kParts; ++p) store(states[p].at(i, start) + j, state[p], n);
+        for (int p = 0; p < kParts; ++p) states[p].write(i, start, j, n, ahead, state[p]);
         if (!given.keeps_trace) return;
-        for (int p = 0; p < kTraces; ++p) store(trace.at(i, start) + p * units + j, kept[p], n);
+        for (int p = 0; p < kTraces; ++p) trace.write(i, start, p * units + j, n, ahead, kept[p]);
       });
       previous = start;
       start += steps.sizes[t];
@@ -170,22 +187,23 @@ int backward(ThreadPool pool, Backward given, Steps steps) {
     int64_t start = result.size(-2);
     for (int64_t t = steps.count - 1; t >= 0; --t) {
       start -= steps.sizes[t];
+      const int64_t ahead = t ? -steps.sizes[t - 1] : 0;
       const Active<T> active(
           block, steps.sizes[t], [&](int i) { return carried[0].at(i, 0); },
           [&](int i) { return hiddens.at(i, start); });
       active.for_each_vector(units, [&](int i, int64_t j, int64_t n) {
         V state[kParts], kept[kTraces], grads[kParts], from_input[kGates], from_hidden[kGates];
         for (int p = 0; p < kParts; ++p) {
-          state[p] = load(before[p].at(i, start) + j, n);
-          grads[p] = load(own[p].at(i, start) + j, n) + load(carried[p].at(i, 0) + j, n);
+          state[p] = before[p].read(i, start, j, n, ahead);
+          grads[p] = own[p].read(i, start, j, n, ahead) + load(carried[p].at(i, 0) + j, n);
         }
-        for (int p = 0; p < kTraces; ++p) kept[p] = load(trace.at(i, start) + p * units + j, n);
+        for (int p = 0; p < kTraces; ++p) kept[p] = trace.read(i, start, p * units + j, n, ahead);
         Cell::step_back(state, kept, grads, from_input, from_hidden);
         for (int p = 0; p < kParts; ++p) store(carried[p].at(i, 0) + j, grads[p], n);
         for (int g = 0; g < kGates; ++g) {
           const int64_t place = g * units + j;
-          store(inputs.at(i, start) + place, from_input[g], n);
-          if (Cell::kSharesDiffer) store(hiddens.at(i, start) + place, from_hidden[g], n);
+          inputs.write(i, start, place, n, ahead, from_input[g]);
+          if (Cell::kSharesDiffer) hiddens.write(i, start, place, n, ahead, from_hidden[g]);
         }
       });
       active.multiply(kGates * units, units, false);
