@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules._torch import custom_ops
 from batchrules.core.ops import aten
 from batchrules.native.op import Gradients, Op, Shape
 
 # Up to here float32 can count half pixels.
 LONGEST_SIDE = 2**23
+# Making the positions takes some thirty ops, which for a small grid is most of the time.
+_MOST_KEPT_PIXELS = 2**12
 
 
 class _ThetaGradient(Op):
@@ -42,12 +47,23 @@ class _ThetaGradient(Op):
 theta_gradient = _ThetaGradient()
 
 
-def positions(like: Any, pixels: Sequence[int], align_corners: bool) -> Tensor:
+def positions(like: Tensor, pixels: Sequence[int], align_corners: bool) -> Tensor:
     """One row of homogeneous coordinates per pixel. ATen builds them per transform."""
+    if custom_ops.are_bare(like) and math.prod(pixels) <= _MOST_KEPT_PIXELS:
+        return _kept_positions(like.dtype, like.device, tuple(pixels), align_corners)
+    return _new_positions(like.dtype, like.device, pixels, align_corners)
+
+
+def _new_positions(
+    dtype: torch.dtype, device: torch.device, pixels: Sequence[int], align_corners: bool
+) -> Tensor:
     axes = len(pixels)
-    identity = torch.eye(axes, axes + 1, dtype=like.dtype, device=like.device)
+    identity = torch.eye(axes, axes + 1, dtype=dtype, device=device)
     grid = aten.affine_grid_generator(identity[None], [1, 1, *pixels], align_corners)
     return F.pad(grid.flatten(0, -2), (0, 1), value=1)
+
+
+_kept_positions = functools.lru_cache(8)(_new_positions)
 
 
 def _positions(grid: Tensor, align_corners: bool) -> Tensor:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._torch import custom_ops
 from batchrules.native import library, op
 
 # The widest strip of ``cpp/product.h``, in any build.
@@ -39,11 +38,9 @@ CELLS = {
 
 
 def serves(w_hh: Tensor, *tensors: Tensor) -> bool:
-    dtype = w_hh.dtype
     return (
-        custom_ops.are_bare(w_hh, *tensors)
-        and op.serves(w_hh)
-        and all(tensor.dtype == dtype and tensor.numel() for tensor in (w_hh, *tensors))
+        op.serves_directly(w_hh, *tensors)
+        and all(tensor.numel() for tensor in (w_hh, *tensors))
         and w_hh.size(-2) * w_hh.size(-1) * w_hh.element_size() <= _MOST_WEIGHT_BYTES
     )
 

@@ -37,6 +37,11 @@ class Window(NamedTuple):
     padding: Sequence[int]
     dilation: Sequence[int]
 
+    @staticmethod
+    def of(weight: Batched, *options: list[int]) -> Window:
+        size = weight.shape[2:]
+        return Window(size, *(each * len(size) if len(each) == 1 else each for each in options))
+
 
 # From a cotangent and an input, both (batch, images, channels, *axes), to the weight's gradients.
 Method = Callable[[Tensor, Tensor, Window], Tensor]
@@ -64,11 +69,7 @@ def convolution_backward(
 ) -> Any:
     if not output_mask[1] or transposed or groups != 1 or not _are_plain(grad, x, weight):
         return NotImplemented
-    axes = weight.ndim - 2
-    per_axis = (
-        values * axes if len(values) == 1 else values for values in (stride, padding, dilation)
-    )
-    window = Window(weight.shape[2:], *per_axis)
+    axes, window = weight.ndim - 2, Window.of(weight, stride, padding, dilation)
     method = choose(grad, x, weight, window)
     if method is None:
         return NotImplemented
@@ -105,13 +106,19 @@ def choose(grad: Batched, x: Batched, weight: Batched, window: Window) -> Method
 def by_patches(grad: Tensor, x: Tensor, window: Window) -> Tensor:
     """One product with the matrix of all the patches that the kernel saw."""
     axes = len(window.size)
-    patches = _padded(x, window.padding, window.padding)
-    for axis, (size, stride, _, dilation) in enumerate(zip(*window, strict=True)):
-        patches = patches.unfold(3 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    patches = patches_of(_padded(x, window.padding, window.padding), window)
     places, taps = range(3, 3 + axes), range(3 + axes, 3 + 2 * axes)
     columns = patches.permute(0, 2, *taps, 1, *places).flatten(2 + axes).flatten(1, 1 + axes)
     products = grad.transpose(1, 2).flatten(2) @ columns.mT
     return products.unflatten(2, (products.size(2) // math.prod(window.size), *window.size))
+
+
+def patches_of(padded: Tensor, window: Window) -> Tensor:
+    """A view in which the last dims count the kernel's places, and are followed by its taps."""
+    first = padded.dim() - len(window.size)
+    for dim, (size, stride, _, dilation) in enumerate(zip(*window, strict=True), first):
+        padded = padded.unfold(dim, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    return padded
 
 
 def by_shifts(grad: Tensor, x: Tensor, window: Window) -> Tensor:

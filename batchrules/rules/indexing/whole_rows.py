@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrules import native
 from batchrules.authoring import OpOverload, ask, aten
 
 # ATen's row kernel for scatter starts at this width.
@@ -55,6 +56,9 @@ def rows_pay(op: OpOverload, x: Tensor, dim: int, count: int) -> bool:
 def by_rows(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The op on tensors folded into matrices. ``index`` ends at ``dim``, and must be in range."""
     leading, size, width = x.shape[:dim], x.size(dim), x.shape[dim + 1 :].numel()
+    if (how := _native_reduction(op, x, dim, *args, **kwargs)) and index.dtype == torch.int64:
+        x_rows, source = (t.flatten(dim + 1) for t in (x, args[0]))
+        return native.rows.scattered(x_rows, index, source, *how).view(x.shape)
     starts = torch.arange(0, leading.numel() * size, size, device=x.device)
     numbers = (index + starts.view(*leading, 1)).flatten()
     rows, *rest = (
@@ -65,6 +69,18 @@ def by_rows(op: OpOverload, x: Tensor, dim: int, index: Tensor, *args: Any, **kw
     else:
         result = op(rows, 0, numbers[:, None].expand(-1, width), *rest, **kwargs)
     return result.view(_with_size(x, dim, index.size(-1)) if op is aten.gather.default else x.shape)
+
+
+def _native_reduction(
+    op: OpOverload, x: Tensor, dim: int, *args: Any, include_self: bool = True, **_: Any
+) -> tuple[str, bool] | None:
+    """The options of the C++ kernel, if that takes the call. It gives each thread whole slices."""
+    if op not in (aten.scatter_add.default, aten.scatter_reduce.two):
+        return None
+    source, reduce = (*args, "sum")[:2]
+    is_served = reduce in native.rows.REDUCTIONS and native.serves_directly(x, source)
+    has_enough_slices = x.shape[:dim].numel() >= torch.get_num_threads()
+    return (reduce, include_self) if is_served and has_enough_slices else None
 
 
 def _with_size(x: Tensor, dim: int, size: int) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ def affine_grid(theta: Batched, size: list[int], align_corners: bool) -> Batched
         # The op refuses most of these, in its own words.
         counts = [count * theta.batch_size for count in size[:1]]
         return merge_first_dim(aten.affine_grid_generator, theta, counts + size[1:], align_corners)
-    positions = native.affine_grid.positions(theta, size[2:], align_corners)
+    positions = native.affine_grid.positions(theta.value, size[2:], align_corners)
     # Autocast, where it is on, has chosen the dtype of the positions.
     grids = theta.move().to(positions.dtype) @ positions.T
     return Batched(grids.mT.contiguous().unflatten(2, size[2:]))

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from batchrules import native
 from batchrules.authoring import Batched, Family, aten
 
 family = Family("unfold")
@@ -19,10 +20,23 @@ def unfold_backward(grad: Batched, shape: list[int], dim: int, size: int, step: 
         return Batched(windows.sum(-1))
     # The last dim of ``grad`` runs along a window, and is none of the input's.
     shape, dim = [grad.batch_size, *shape], grad.physical_dim(dim - 1 if dim < 0 else dim)
+    if (
+        step > 0
+        and native.serves_directly(windows)
+        and _has_windows(windows, shape, dim, size, step)
+    ):
+        return Batched(native.windows.summed(windows, shape, lambda x: x.unfold(dim, size, step)))
     width = step if step >= _LONG_STEP else 1
     if grad.device.type == "cpu" and 0 < step < size <= _MOST_LAYERS * width:
         return Batched(_add_layers(windows, shape, dim, step, width))
     return Batched(aten.unfold_backward(windows, shape, dim, size, step))
+
+
+def _has_windows(windows: Tensor, shape: list[int], dim: int, size: int, step: int) -> bool:
+    """Whether they are all that ``unfold`` makes. The op also takes fewer."""
+    if dim >= len(shape) or not 0 < size <= shape[dim]:
+        return False
+    return windows.shape == (*shape[:dim], (shape[dim] - size) // step + 1, *shape[dim + 1 :], size)
 
 
 def _add_layers(windows: Tensor, shape: list[int], dim: int, step: int, width: int) -> Tensor:

@@ -1,0 +1,34 @@
+"""``min`` and ``max`` along a dim. To find the index, ATen's CPU kernel goes value by value."""
+
+import math
+from typing import Any
+
+from batchrules import native
+from batchrules.authoring import Batched, Family, OpOverload, aten, only
+from batchrules.rules.sizes import WORTH_PYTHON
+
+family = Family("reductions")
+
+# The kernel's vectors lie along the dim if it is the last, and otherwise across what follows it.
+_FULL_VECTOR = 16
+
+
+@family.rule(
+    aten.min.dim,
+    aten.max.dim,
+    replaces="is several times slower on the CPU",
+    with_op=True,
+    when=only.large(WORTH_PYTHON),
+)
+def extreme_along(op: OpOverload, x: Batched, dim: int, keepdim: bool) -> Any:
+    if not -x.ndim <= dim < x.ndim:
+        return NotImplemented
+    batch, dim = x.move(), x.physical_dim(dim)
+    if not (native.serves_directly(batch) and batch.is_contiguous()):
+        return NotImplemented
+    size, inner = batch.size(dim), math.prod(batch.shape[dim + 1 :])
+    if not 1 < size <= native.extremes.LONGEST or (size if inner == 1 else inner) < _FULL_VECTOR:
+        return NotImplemented
+    index = native.extremes.index(batch, dim, is_max=op is aten.max.dim)
+    results = batch.gather(dim, index), index
+    return tuple(Batched(result if keepdim else result.squeeze(dim)) for result in results)
