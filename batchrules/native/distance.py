@@ -17,7 +17,7 @@ from batchrules.native.op import Gradients, Op, Shape, dense_rows, over_slices
 # The value of cdist's compute_mode that rules out the matrix product.
 DIRECT = 2
 # A strip of points is laid out on the stack. Kept in step with ``cpp/euclidean.cpp``.
-MOST_FEATURES = 512
+MOST_FEATURES = 256
 
 
 class _Cdist(Op):

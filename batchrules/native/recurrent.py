@@ -18,7 +18,10 @@ from batchrules.native import library, op
 
 # The widest strip of ``cpp/product.h``, in any build.
 _STRIP_COLUMNS = 32
-_MOST_WEIGHT_BYTES = 2**40
+# Each thread reads all of a weight at every step, and larger ones do not stay in its cache.
+_MOST_WEIGHT_BYTES = 2**20
+# Laying a weight out takes a step to repay for each this many bytes.
+_BYTES_PER_STEP = 2**16
 
 
 class _Cell(NamedTuple):
@@ -37,11 +40,12 @@ CELLS = {
 }
 
 
-def serves(w_hh: Tensor, *tensors: Tensor) -> bool:
+def serves(steps: int, w_hh: Tensor, *tensors: Tensor) -> bool:
     return (
         op.serves_directly(w_hh, *tensors)
         and all(tensor.numel() for tensor in (w_hh, *tensors))
-        and w_hh.size(-2) * w_hh.size(-1) * w_hh.element_size() <= _MOST_WEIGHT_BYTES
+        and w_hh.size(-2) * w_hh.size(-1) * w_hh.element_size()
+        <= min(_MOST_WEIGHT_BYTES, steps * _BYTES_PER_STEP)
     )
 
 

@@ -12,11 +12,13 @@ from tools.benchmark import (
     jobs,
     kernels,
     peers,
+    picks,
     plumbing,
     programs,
     rules,
     sizes,
     sweeps,
+    threads,
 )
 from tools.benchmark.measure import settings
 from tools.benchmark.table import markdown
@@ -36,12 +38,14 @@ TABLES = {
     "rules": rules.rules,
     "rule-scaling": rules.rule_scaling,
     "kernels": kernels.kernels,
+    "second-thread": threads.second_thread,
     "derivatives": derivatives.forward_mode,
     "plumbing": plumbing.plumbing,
     "start-up": plumbing.start_up,
     "sizes": sizes.sizes,
     "convolution": sweeps.convolution,
     "sampling": sweeps.sampling,
+    "picks": picks.picks,
 }
 
 
@@ -64,11 +68,11 @@ def main(argv: list[str] | None = None) -> None:
         settings.clock, options.threads = time.process_time, 1
     if options.device != "cpu":
         torch.set_default_device(options.device)
-    for threads in [options.threads] if options.threads else sorted({1, torch.get_num_threads()}):
-        torch.set_num_threads(threads)
+    for count in [options.threads] if options.threads else sorted({1, torch.get_num_threads()}):
+        torch.set_num_threads(count)
         for name in options.tables or ["workloads"]:
             rows = list(TABLES[name](options.pattern))
-            print(f"{name}: torch {torch.__version__}, {options.device}, {threads} thread(s)\n")
+            print(f"{name}: torch {torch.__version__}, {options.device}, {count} thread(s)\n")
             print(markdown(rows) if rows else f"No row matches {options.pattern!r}.", end="\n\n")
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
-from torch.func import grad
+from torch import nn
+from torch.func import grad, jacrev
 
 from batchrules import native
 from batchrules.authoring import aten
@@ -14,6 +15,7 @@ from tools.benchmark.jobs import contenders_for
 from tools.benchmark.measure import Contender, race
 from tools.benchmark.table import Row, chosen, ratio
 from tools.benchmark.workloads import Workload
+from tools.benchmark.workloads.base import per_sample_grads
 
 # Batch size, rows of x1, rows of the shared x2, features.
 _POINT_SETS = [(64, 16, 512, 64), (32, 256, 256, 3)]
@@ -27,16 +29,20 @@ _FEATURE_MAPS = (32, 32, (32, 32), (32, 32), False)
 _FEATURE_PLANE = (256, 32, (64, 64), (8, 16), True)
 # Batch size, values.
 _ROWS = (1024, 512)
+# Batch size, steps, features.
+_SEQUENCES = (48, 100, 48)
+# Batch size, rows, columns.
+_STACKS = (128, 256, 64)
 
 
 def kernels(pattern: str) -> Iterator[Row]:
     """The C++ kernels in float32: each op by itself, and whole per-sample gradients."""
     if not native.serves(torch.empty(0)):
         raise SystemExit(f"There are no kernels to time here. In use: {native.status()}")
-    jobs = dict(_jobs())
-    for name in chosen(jobs, pattern):
+    builders = dict(jobs())
+    for name in chosen(builders, pattern):
         torch.manual_seed(0)
-        job = jobs[name]()
+        job = builders[name]()
         contenders, fault = contenders_for(job)
         del contenders["loop"]
         contenders["ATen"] = Contender(job.vmapped, with_rules=True, context=native.disabled)
@@ -49,7 +55,7 @@ def kernels(pattern: str) -> Iterator[Row]:
         }
 
 
-def _jobs() -> Iterator[tuple[str, Callable[[], Workload]]]:
+def jobs() -> Iterator[tuple[str, Callable[[], Workload]]]:
     def job(build: Callable[..., Workload], shape: str, *args: object) -> tuple[str, Callable]:
         return f"{build.__name__} {shape}", functools.partial(build, *args)
 
@@ -77,6 +83,19 @@ def _jobs() -> Iterator[tuple[str, Callable[[], Workload]]]:
             yield job(build, f"B={batch}, {image} at {points}", *sizes)
     for build in (bincount, histc, quantile):
         yield job(build, str(_ROWS), *_ROWS)
+    others = {
+        cdist_by_product: _POINT_SETS[0],
+        cdist_by_product_grad: _POINT_SETS[0],
+        gru_grad: _SEQUENCES,
+        lstm_grad: _SEQUENCES,
+        warp_jacobian: (16, 24),
+        unfold_backward: (256, 16, 1024),
+        max_of_rows: _STACKS,
+        max_of_columns: _STACKS,
+        index_add: _STACKS,
+    }
+    for build, sizes in others.items():
+        yield job(build, str(sizes), *sizes)
 
 
 def _direct(x1, x2, p):
@@ -98,6 +117,14 @@ def cdist_backward(p, *sizes):
 def cdist_grad(p, *sizes):
     forward = cdist(p, *sizes)
     return Workload(grad(lambda *xs: forward.fn(*xs).sum()), forward.args, forward.in_dims)
+
+
+def cdist_by_product(*sizes):
+    return Workload(torch.cdist, cdist(2.0, *sizes).args, (0, None))
+
+
+def cdist_by_product_grad(*sizes):
+    return Workload(grad(lambda *xs: torch.cdist(*xs).sum()), cdist(2.0, *sizes).args, (0, None))
 
 
 def pdist(p, *sizes):
@@ -143,6 +170,44 @@ def sample_grad(*sizes):
     forward = sample(*sizes)
     both = grad(lambda *xs: forward.fn(*xs).square().sum(), argnums=(0, 1))
     return Workload(both, forward.args, forward.in_dims)
+
+
+def warp_jacobian(batch, side):
+    image = torch.randn(1, 1, 4 * side, 4 * side)
+
+    def warp(theta):
+        grid = F.affine_grid(theta, [1, 1, side, side], align_corners=False)
+        return F.grid_sample(image, grid, align_corners=False)
+
+    return Workload(jacrev(warp), (torch.randn(batch, 1, 2, 3) / 2,), (0,))
+
+
+def gru_grad(*sizes, kind=nn.GRU):
+    network = kind(sizes[-1], sizes[-1], batch_first=True)
+    return per_sample_grads(network, lambda net, x: net(x)[0].sum(), torch.randn(sizes))
+
+
+def lstm_grad(*sizes):
+    return gru_grad(*sizes, kind=nn.LSTM)
+
+
+def unfold_backward(batch, *shape):
+    windows = torch.randn(batch, *shape).unfold(-1, 4, 2).contiguous()
+    return Workload(lambda x: aten.unfold_backward(x, shape, 1, 4, 2), (windows,), (0,))
+
+
+def max_of_rows(*sizes):
+    return Workload(lambda x: tuple(x.max(1)), (torch.randn(sizes),), (0,))
+
+
+def max_of_columns(*sizes):
+    return Workload(lambda x: tuple(x.max(0)), (torch.randn(sizes),), (0,))
+
+
+def index_add(batch, rows, columns):
+    x, source = torch.randn(batch, rows // 4, columns), torch.randn(batch, rows, columns)
+    args = x, torch.randint(rows // 4, (batch, rows)), source
+    return Workload(lambda x, *rest: x.index_add(0, *rest), args, (0, 0, 0))
 
 
 def bincount(*sizes):

@@ -26,18 +26,20 @@ Trial = tuple[str, Callable[[], object], Callable[[], object]] | None
 
 def convolution(pattern: str) -> Iterator[Row]:
     """Stock's time over the picked method's, for a convolution's per-sample weight gradient."""
-    return _sweep(_convolution, pattern)
+    return sweep(_convolution, pattern)
 
 
 def sampling(pattern: str) -> Iterator[Row]:
     """ATen's time over that of the C++ kernels, for the calls of grid_sample that take them."""
     with batchrules.installed():
-        yield from _sweep(_sampling, pattern)
+        yield from sweep(_sampling, pattern)
 
 
-def _sweep(trial_of: Callable[[random.Random], Trial], pattern: str) -> Iterator[Row]:
+def sweep(
+    trial_of: Callable[[random.Random], Trial], pattern: str, shapes: int = _SHAPES
+) -> Iterator[Row]:
     draw, gains = random.Random(0), collections.defaultdict(list)
-    for _ in chosen(map(str, range(_SHAPES)), pattern):
+    for _ in chosen(map(str, range(shapes)), pattern):
         while (trial := trial_of(draw)) is None:
             pass
         name, *runs = trial

@@ -86,8 +86,10 @@ int pdist(ThreadPool pool, View<T> out, View<const T> x, double p) {
         for (int64_t index = 0; index < plan.panels(); ++index) {
           const int64_t low = plan.begin(index), high = low + plan.count(index);
           panel.take(points + low * stride, stride, high - low);
-          for (int64_t i = first_row; i < std::min(end_row, high - 1); ++i) {
-            const int64_t j = std::max(low, i + 1);
+          for (int64_t task = first_row; task < end_row; ++task) {
+            // Long and short rows of the triangle take turns, so that the threads get equal shares.
+            const int64_t i = task % 2 ? n - 1 - task / 2 : task / 2, j = std::max(low, i + 1);
+            if (j >= high) continue;
             panel.distances(points + i * stride, j - low, high - j,
                             {dists + pair_index(n, i, j), 1});
           }

@@ -6,7 +6,7 @@ namespace batchrules {
 namespace {
 
 // Kept in step with distance.py.
-constexpr int64_t kMostFeatures = 512;
+constexpr int64_t kMostFeatures = 256;
 
 // x1 [..., P, M], x2 [..., R, M] -> out [..., P, R]
 template <class T>
@@ -47,13 +47,61 @@ int euclidean(ThreadPool pool, View<T> out, View<const T> x1, View<const T> x2) 
   });
 }
 
-// grad and dist [..., P, R] -> out [..., P, M], the gradient of x1. Each point is pushed away from
-// each other one, by a weight of grad / dist.
+// In the gradient each point is pushed away from each other one, by this much.
+template <class V>
+V weight_of(V grad, V dist) {
+  return dist == 0 ? V{} : grad / dist;
+}
+
+// Between two rows of weights. A power of two would put them all into few sets of the cache.
+template <class T>
+constexpr int kPitch = kDepth + kLanes<T>;
+
+// Zeros fill the last vector, here and below.
+template <class T>
+void weigh_row(T* weights, Strided<const T> grad, Strided<const T> dist, int64_t count) {
+  using V = Vec<T>;
+  int64_t j = 0;
+  if (grad.stride == 1 && dist.stride == 1) {
+    for (; j + kLanes<T> <= count; j += kLanes<T>) {
+      store(weights + j, weight_of(load(grad.data + j), load(dist.data + j)));
+    }
+  }
+  for (; j < count; j += kLanes<T>) {
+    const V weight = weight_of(load(grad + j, count - j), load(dist + j, count - j));
+    store(weights + j, lane_numbers<V>() < T(count - j) ? weight : V{});
+  }
+}
+
+// Whether a vector of rows start side by side, as they do in a transpose.
+template <class T>
+bool are_adjacent(const T* const* rows, int64_t left) {
+  if (left < kLanes<T>) return false;
+  for (int i = 1; i < kLanes<T>; ++i) {
+    if (rows[i] != rows[i - 1] + 1) return false;
+  }
+  return true;
+}
+
+template <class T>
+void weigh_adjacent_rows(T* weights, Matrix<const T> grad, Matrix<const T> dist, int64_t count) {
+  for (int64_t j = 0; j < count; j += kLanes<T>) {
+    Vec<T> square[kLanes<T>];
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes<T>; ++k) {
+      square[k] = j + k < count ? weight_of(load(&grad.row(0)[j + k]), load(&dist.row(0)[j + k]))
+                                : Vec<T>{};
+    }
+    transpose(square);
+    for (int i = 0; i < kLanes<T>; ++i) store(weights + i * kPitch<T> + j, square[i]);
+  }
+}
+
+// grad and dist [..., P, R] -> out [..., P, M], the gradient of x1
 template <class T>
 int euclidean_backward(ThreadPool pool, View<T> out, View<const T> grad, View<const T> x1,
                        View<const T> x2, View<const T> dist) {
   using V = Vec<T>;
-  constexpr int kPitch = kDepth + kLanes<T>;
   const Batch batch = out.batch(2);
   const int64_t count = x2.size(-2), features = x1.size(-1);
   return for_each_block(pool, batch, x1.size(-2), x2, 1, [&](const Block<T>& block) {
@@ -62,34 +110,29 @@ int euclidean_backward(ThreadPool pool, View<T> out, View<const T> grad, View<co
     find_rows(block, batch, grad, grads);
     find_rows(block, batch, dist, dists);
     const Matrix<const T> others{block.right, x2.stride(-2), 1};
-    alignas(kVectorBytes) T weights[kBlockRows * kPitch], strip[kDepth * kStripColumns<T>];
+    alignas(kVectorBytes) T weights[kBlockRows * kPitch<T>], strip[kDepth * kStripColumns<T>];
     T* results[kBlockRows];
     const T* weight_rows[kBlockRows];
     find_rows(block, batch, out, results);
-    for (int i = 0; i < block.count; ++i) weight_rows[i] = weights + i * kPitch;
+    for (int i = 0; i < block.count; ++i) weight_rows[i] = weights + i * kPitch<T>;
     V totals[kBlockRows] = {};
     for (int64_t first = 0; first < count; first += kDepth) {
       const int64_t depth = std::min(kDepth, count - first);
+      auto part_of = [&](const T* row, View<const T> tensor) {
+        return Matrix<const T>{row, 1, tensor.stride(-1)}.from(0, first);
+      };
+      for (int i = 0; i < block.count;) {
+        const auto own_grads = part_of(grads[i], grad), own_dists = part_of(dists[i], dist);
+        if (are_adjacent(grads + i, block.count - i) && are_adjacent(dists + i, block.count - i)) {
+          weigh_adjacent_rows(weights + i * kPitch<T>, own_grads, own_dists, depth);
+          i += kLanes<T>;
+        } else {
+          weigh_row(weights + i++ * kPitch<T>, own_grads.row(0), own_dists.row(0), depth);
+        }
+      }
       for (int i = 0; i < block.count; ++i) {
-        const auto own_grads = Strided<const T>{grads[i], grad.stride(-1)} + first;
-        const auto own_dists = Strided<const T>{dists[i], dist.stride(-1)} + first;
-        V total{};
-        auto weigh = [&](int64_t j, V g, V d) {
-          const V weight = d == 0 ? V{} : g / d;
-          store(weights + i * kPitch + j, weight);
-          total += weight;
-        };
-        int64_t j = 0;
-        if (own_grads.stride == 1 && own_dists.stride == 1) {
-          for (; j + kLanes<T> <= depth; j += kLanes<T>) {
-            weigh(j, load(own_grads.data + j), load(own_dists.data + j));
-          }
-        }
-        for (; j < depth; j += kLanes<T>) {
-          const auto is_there = lane_numbers<V>() < T(depth - j);
-          weigh(j, load(own_grads + j, depth - j), is_there ? load(own_dists + j, depth - j) : V{});
-        }
-        totals[i] += total;
+        auto add = [&](V total, int64_t v) { return total + load(weight_rows[i] + v * kLanes<T>); };
+        totals[i] += fold<V>(ceil_div(depth, kLanes<T>), add, plus);
       }
       for (int64_t k = 0; k < features; k += kStripColumns<T>) {
         lay_strip(others.from(first, k), depth, features - k, strip);

@@ -33,9 +33,11 @@ int scatter_rows(ThreadPool pool, View<T> out, View<const int64_t> index, View<c
           if (numbers[i] < 0 || numbers[i] >= rows) continue;
           T* to = results + numbers[i] * width;
           const T* from = values + i * source.stride(-2);
-          for (int64_t j = 0; j < width; j += kLanes<T>) {
-            store(to + j, update(load(to + j, width - j), load(from + j, width - j)), width - j);
+          int64_t j = 0;
+          for (; j + kLanes<T> <= width; j += kLanes<T>) {
+            store(to + j, update(load(to + j), load(from + j)));
           }
+          for (; j < width; ++j) to[j] = update(splat(to[j]), splat(from[j]))[0];
         }
       };
       if (!includes_self) {

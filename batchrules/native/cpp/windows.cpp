@@ -6,30 +6,36 @@ namespace batchrules {
 namespace {
 
 // ATen's loops start anew at the end of the last dim, which in a window is a few elements long.
-// Here a table of offsets spans as many of the last dims as fit.
+// Here a table of offsets spans as many of the last dims as fit, the outermost of them in part.
 template <class T>
 class Walk {
  public:
   Walk(View<T> to, View<const T> from, int ndim) : to_(to), from_(from) {
     if (to.size(-1) >= kLongRun) return;
-    for (; tabled_ < ndim && count_ * to.size(-1 - tabled_) <= kTable; ++tabled_) {
-      const int dim = -1 - tabled_;
-      for (int64_t i = count_; i < count_ * to.size(dim); ++i) {
-        to_offsets_[i] = to_offsets_[i - count_] + to.stride(dim);
-        from_offsets_[i] = from_offsets_[i - count_] + from.stride(dim);
+    do {
+      const int dim = -++tabled_;
+      inner_ *= part_;
+      part_ = std::min(to.size(dim), kTable / inner_);
+      for (int64_t i = inner_; i < inner_ * part_; ++i) {
+        to_offsets_[i] = to_offsets_[i - inner_] + to.stride(dim);
+        from_offsets_[i] = from_offsets_[i - inner_] + from.stride(dim);
       }
-      count_ *= to.size(dim);
-    }
+    } while (tabled_ < ndim && part_ == to.size(-tabled_));
   }
 
   // Adds the dims from `dim` on, which is negative.
-  void add(T* to, const T* from, int dim) const {
+  [[gnu::noinline]] void add(T* to, const T* from, int dim) const {
+    const int64_t size = to_.size(dim), to_step = to_.stride(dim), from_step = from_.stride(dim);
     if (dim == -tabled_) {
+      for (int64_t first = 0; first < size; first += part_) {
+        T* sums = to + first * to_step;
+        const T* terms = from + first * from_step;
+        const int64_t count = std::min(part_, size - first) * inner_;
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < count_; ++i) to[to_offsets_[i]] += from[from_offsets_[i]];
+        for (int64_t i = 0; i < count; ++i) sums[to_offsets_[i]] += terms[from_offsets_[i]];
+      }
       return;
     }
-    const int64_t size = to_.size(dim), to_step = to_.stride(dim), from_step = from_.stride(dim);
     if (dim < -1) {
       for (int64_t i = 0; i < size; ++i) add(to + i * to_step, from + i * from_step, dim + 1);
       return;
@@ -47,7 +53,8 @@ class Walk {
   View<T> to_;
   View<const T> from_;
   int tabled_ = 0;
-  int64_t count_ = 1, to_offsets_[kTable] = {}, from_offsets_[kTable] = {};
+  // The table has `part_` entries of its outermost dim, with `inner_` elements each.
+  int64_t part_ = 1, inner_ = 1, to_offsets_[kTable] = {}, from_offsets_[kTable] = {};
 };
 
 // Both have one shape. The slices along its first dim do not overlap, and each is a task.

@@ -39,7 +39,7 @@ def image_gradient(grad: Batched, x: Batched, weight: Batched, *options: Any) ->
     patches = math.prod(weight.shape[1:])
     if not (
         native.serves_directly(grad.value, x.value, weight.value)
-        and patches <= _MOST_GROWTH * weight.shape[0]
+        and weight.shape[1] < patches <= _MOST_GROWTH * weight.shape[0]
         and _fit(grad, x, weight, window)
     ):
         return NotImplemented

@@ -39,7 +39,7 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Tensors:
         weights, rows, initial, _ = _unpack(plan, tensors)
-        if not _suits_kernels(tensors):
+        if not _suits_kernels(plan, tensors):
             return unrolled.forward(plan, weights, rows, initial)
         layer = _fused(plan, weights, rows)
         return layer.forward(weights.from_input(rows), weights.b_hh, initial, plan.keeps_trace)
@@ -98,7 +98,7 @@ class _ScanBack(torch.autograd.Function):
         weights, rows, before, rest = _unpack(plan, tensors)
         trace, grads = rest[: -len(before)], rest[-len(before) :]
         if len(trace) == 1:  # The C++ kernel's, or that of a cell with only one part.
-            if _suits_kernels(tensors):
+            if _suits_kernels(plan, tensors):
                 layer = _fused(plan, weights, rows)
                 from_input, from_hidden, *carried = layer.backward(before, trace[0], grads)
                 return from_input, from_hidden, None, *carried
@@ -129,9 +129,10 @@ class _ScanBack(torch.autograd.Function):
         return _batch(_ScanBack, plan, tensors, in_dims[1:], info.batch_size, is_jacobian)
 
 
-def _suits_kernels(tensors: Sequence[Any]) -> bool:
+def _suits_kernels(plan: Plan, tensors: Sequence[Any]) -> bool:
     weights, given = Weights(*tensors[:_WEIGHTS]), (t for t in tensors if t is not None)
-    return weights.projection is None and native.recurrent.serves(weights.w_hh, *given)
+    steps = len(plan.steps.sizes)
+    return weights.projection is None and native.recurrent.serves(steps, weights.w_hh, *given)
 
 
 def _fused(plan: Plan, weights: Weights, rows: Tensor) -> native.recurrent.Layer:
@@ -166,7 +167,7 @@ def _batch(
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
     shares_weights = all(dim is None for dim in dims[:_WEIGHTS])
-    if shares_weights and tensors[0].dim() == 2 and _suits_kernels(tensors):
+    if shares_weights and tensors[0].dim() == 2 and _suits_kernels(plan, tensors):
         # Nothing further out records, and the kernels take each slice's sequences where they lie.
         slices = (x.expand() for x in operands[_WEIGHTS:])
         results = function.forward(plan, *tensors[:_WEIGHTS], *slices)

@@ -13,3 +13,11 @@ def all_gradients(op, n):
 def forward(op, n):
     tensors = rand(1, 2, n // 2 + 2, n), rand(3, 2, 3, 3)
     return Call(op, *tensors, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+
+
+@example(aten.convolution_backward.default)
+def of_an_image(op, n):
+    side = n // 2 + 2
+    image, weight = rand(1, 1, 2 * side, 2 * side), rand(4, 1, 3, 3)
+    options = None, [2, 2], [1, 1], [1, 1], False, [0, 0], 1, [True, False, False]
+    return Call(lambda grad: op(grad, image, weight, *options)[0], rand(1, 4, side, side))

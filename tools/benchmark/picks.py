@@ -1,0 +1,145 @@
+"""Where a rule picks a C++ kernel: what that gains over the Python rule, on random shapes."""
+
+import functools
+import random
+from collections.abc import Callable, Iterator
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, jacrev
+
+import batchrules
+from batchrules import native
+from batchrules.authoring import aten
+from batchrules.native import library
+from tools.benchmark.sweeps import Trial, between, sweep
+from tools.benchmark.table import Row, chosen
+from tools.benchmark.workloads import Workload
+from tools.benchmark.workloads.base import per_sample_grads
+
+_SHAPES = 40
+_MOST_ELEMENTS, _MOST_PRODUCTS = 4e6, 1e9
+
+
+def picks(pattern: str) -> Iterator[Row]:
+    """The Python rule's time over that of the C++ kernel, on the random shapes that take one."""
+    with batchrules.installed():
+        for kernel in chosen(_JOBS, pattern):
+            yield from sweep(functools.partial(_trial, kernel), "", _SHAPES)
+
+
+def _trial(kernel: str, draw: random.Random) -> Trial:
+    job = _JOBS[kernel](draw)
+    if job is None:
+        return None
+    with mock.patch.object(library, "call", wraps=library.call) as calls:
+        job.vmapped()
+    if not calls.called:
+        return None
+
+    def in_python() -> object:
+        with native.disabled():
+            return job.vmapped()
+
+    return kernel, in_python, job.vmapped
+
+
+def _recurrent(draw: random.Random) -> Workload | None:
+    batch, steps, inputs, units = (
+        between(draw, *bits) for bits in ((0, 7), (1, 6), (2, 8), (2, 10))
+    )
+    sequences = draw.choice([1, 1, between(draw, 1, 5)])
+    weights = 4 * units * (units + inputs)
+    if batch * weights > 4 * _MOST_ELEMENTS or batch * sequences * steps * weights > _MOST_PRODUCTS:
+        return None
+    model = draw.choice([nn.LSTM, nn.GRU, nn.RNN])(inputs, units)
+    x = torch.randn(batch, steps, sequences, inputs)
+    job = per_sample_grads(model, lambda net, x: net(x[0])[0].sum(), x)
+    if draw.random() < 0.6:
+        return job
+    ensemble = {name: torch.stack([weight] * batch) for name, weight in job.args[0].items()}
+    return Workload(lambda p, x: functional_call(model, p, x)[0], (ensemble, x), (0, 0))
+
+
+def _euclidean(draw: random.Random) -> Workload | None:
+    batch, rows, others, features = (between(draw, *b) for b in ((1, 8), (0, 9), (0, 11), (1, 9)))
+    sizes = rows * others, rows * features, others * features
+    if max(rows, others) <= 25 or batch * max(sizes) > _MOST_ELEMENTS:
+        return None
+    dim = draw.choice([0, None])
+    args = torch.randn(batch, rows, features), torch.randn(*[batch] * (dim == 0), others, features)
+    of_sum = grad(lambda *xs: torch.cdist(*xs).square().sum(), draw.choice([0, 1, (0, 1)]))
+    return Workload(draw.choice([torch.cdist, of_sum, of_sum]), args, (0, dim))
+
+
+def _warp_jacobian(draw: random.Random) -> Workload | None:
+    axes, batch, channels = draw.choice([2, 2, 3]), between(draw, 0, 5), between(draw, 0, 3)
+    size = [1, channels, *[between(draw, 3, 10, axes)] * axes]
+    if batch * torch.Size(size).numel() ** 2 > _MOST_ELEMENTS:
+        return None
+    image = torch.randn(1, channels, *[between(draw, 6, 14, axes)] * axes)
+
+    def warp(theta: torch.Tensor) -> torch.Tensor:
+        return F.grid_sample(image, F.affine_grid(theta, size, False), align_corners=False)
+
+    return Workload(jacrev(warp), (torch.randn(batch, 1, axes, axes + 1) / 2,), (0,))
+
+
+def _image_gradient(draw: random.Random) -> Workload | None:
+    axes, batch, outputs = draw.choice([1, 2, 2, 2, 3]), between(draw, 3, 8), between(draw, 1, 7)
+    size, step = draw.choice([1, 3, 3, 5, 7]), draw.choice([1, 1, 2])
+    side = max(size, between(draw, 6, 13, axes))
+    if batch * outputs * (side / step) ** axes > _MOST_ELEMENTS:
+        return None
+    weight = torch.randn(outputs, draw.choice([1, 1, 2, 3, 3]), *[size] * axes)
+    x = torch.randn(batch, 1, weight.size(1), *[side] * axes)
+    window = [step], [size // 2], [1]
+    cotangent = getattr(F, f"conv{axes}d")(x[:, 0], weight, None, *window).unsqueeze(1)
+    options = None, *window, False, [0], 1, [True, False, False]
+    return Workload(
+        lambda *xs: aten.convolution_backward(*xs, weight, *options)[0], (cotangent, x), (0, 0)
+    )
+
+
+def _unfold(draw: random.Random) -> Workload | None:
+    shape = [between(draw, 0, 8) for _ in range(draw.randint(2, 4))]
+    dim, size = draw.randrange(len(shape) - 1), between(draw, 1, 7)
+    step, shape[dim + 1] = between(draw, 0, size.bit_length()), size * between(draw, 0, 6)
+    if not 2**12 < torch.Size(shape).numel() * max(size / step, 1) < _MOST_ELEMENTS:
+        return None
+    windows = torch.randn(torch.empty(shape).unfold(dim + 1, size, step).shape)
+    return Workload(lambda x: aten.unfold_backward(x, shape[1:], dim, size, step), (windows,), (0,))
+
+
+def _extreme(draw: random.Random) -> Workload | None:
+    shape = [between(draw, 1, 10) for _ in range(draw.randint(2, 4))]
+    if torch.Size(shape).numel() > _MOST_ELEMENTS:
+        return None
+    dim = draw.randrange(len(shape) - 1)
+    return Workload(lambda x: tuple(x.max(dim)), (torch.randn(shape),), (0,))
+
+
+def _scatter_rows(draw: random.Random) -> Workload | None:
+    batch, rows, count, width = (between(draw, *b) for b in ((1, 8), (2, 10), (2, 11), (4, 9)))
+    if batch * max(rows, count) * width > _MOST_ELEMENTS:
+        return None
+    reduce = draw.choice(["sum", "amax"])
+
+    def scatter(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return x.scatter_reduce(0, index[:, None].expand_as(source), source, reduce)
+
+    x, source = torch.randn(batch, rows, width), torch.randn(batch, count, width)
+    return Workload(scatter, (x, torch.randint(rows, (batch, count)), source), (0, 0, 0))
+
+
+_JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
+    "recurrent layer": _recurrent,
+    "cdist by a product": _euclidean,
+    "Jacobian of a warp": _warp_jacobian,
+    "gradient of a convolution's image": _image_gradient,
+    "unfold_backward": _unfold,
+    "max along a dim": _extreme,
+    "scatter of rows": _scatter_rows,
+}
