@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.func import vmap
 
 from batchrules._torch import backwards, custom_ops, layers
-from batchrules.core.batched import Batched
 from batchrules.native import library
 
 Shape = tuple[int, ...]
@@ -32,6 +31,17 @@ def serves(*tensors: Tensor, dtypes: Sequence[torch.dtype] = _FLOATS) -> bool:
         dtype in dtypes
         and all(t.dtype == dtype and t.is_cpu and custom_ops.is_ordinary(t) for t in tensors)
         and not (layers.in_forward_mode() or torch.jit.is_tracing())
+        and isinstance(library.current(), library.Library)
+    )
+
+
+def serves_directly(*tensors: Tensor) -> bool:
+    """The same for the kernels that are no ops, and so need that nothing records or traces them."""
+    dtype = tensors[0].dtype
+    return (
+        dtype in _FLOATS
+        and all(tensor.dtype == dtype for tensor in tensors)
+        and custom_ops.are_bare(*tensors)
         and isinstance(library.current(), library.Library)
     )
 
@@ -55,7 +65,7 @@ class Op:
         custom_ops.register_cpu(_OPS, self.overload, self._compute)
         custom_ops.register_backward(_OPS, self.overload, self.gradients, self.saves_result)
         torch.library.register_fake(self.overload, self._allocate, lib=_OPS)
-        torch.library.register_vmap(self.overload, self._batch, lib=_OPS)
+        custom_ops.register_leading_dims(_OPS, self.overload)
 
     def __call__(self, *args: Any) -> Tensor:
         # A backward pass can get here in forward mode, or with a cotangent of another type.
@@ -103,11 +113,6 @@ class Op:
         library.call(self.name, *self.kernel_arguments(out, *args))
         return out
 
-    def _batch(self, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
-        pairs = zip(args, dims, strict=True)
-        moved = (Batched(arg, dim).move() if isinstance(arg, Tensor) else arg for arg, dim in pairs)
-        return self.overload(*moved), 0
-
 
 def over_slices(function: Callable[..., Tensor], ndim: int, *tensors: Tensor) -> Tensor:
     """Map ``function`` over ``ndim`` leading dims that broadcast."""
@@ -120,6 +125,11 @@ def over_slices(function: Callable[..., Tensor], ndim: int, *tensors: Tensor) ->
     dims = tuple(None if tensor.size(0) == 1 else 0 for tensor in tensors)
     operands = [tensor.squeeze(0) for tensor in tensors]
     return vmap(inner, dims)(*operands) if 0 in dims else inner(*operands)[None]
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """For the kernels that take any strides, except that a row's elements must be adjacent."""
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:

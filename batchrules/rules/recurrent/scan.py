@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, ask, peel, per_sample
+from batchrules import native
+from batchrules.authoring import Batched, apply_flat, ask, peel, per_sample
 from batchrules.rules.recurrent import unrolled
 from batchrules.rules.recurrent.cells import Cell, Tensors, Weights
 from batchrules.rules.recurrent.steps import Steps
@@ -38,7 +39,10 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Tensors:
         weights, rows, initial, _ = _unpack(plan, tensors)
-        return unrolled.forward(plan, weights, rows, initial)
+        if not _suits_kernels(plan, tensors):
+            return unrolled.forward(plan, weights, rows, initial)
+        layer = _fused(plan, weights, rows)
+        return layer.forward(weights.from_input(rows), weights.b_hh, initial, plan.keeps_trace)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -91,8 +95,15 @@ class _ScanBack(torch.autograd.Function):
 
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Sequence[Any]:
-        weights, _, before, rest = _unpack(plan, tensors)
-        return unrolled.backward(plan, weights, before, rest[: -len(before)], rest[-len(before) :])
+        weights, rows, before, rest = _unpack(plan, tensors)
+        trace, grads = rest[: -len(before)], rest[-len(before) :]
+        if len(trace) == 1:  # The C++ kernel's, or that of a cell with only one part.
+            if _suits_kernels(plan, tensors):
+                layer = _fused(plan, weights, rows)
+                from_input, from_hidden, *carried = layer.backward(before, trace[0], grads)
+                return from_input, from_hidden, None, *carried
+            trace = trace[0].split(before[-1].size(-1), -1)
+        return unrolled.backward(plan, weights, before, trace, grads)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -118,6 +129,16 @@ class _ScanBack(torch.autograd.Function):
         return _batch(_ScanBack, plan, tensors, in_dims[1:], info.batch_size, is_jacobian)
 
 
+def _suits_kernels(plan: Plan, tensors: Sequence[Any]) -> bool:
+    weights, given = Weights(*tensors[:_WEIGHTS]), (t for t in tensors if t is not None)
+    steps = len(plan.steps.sizes)
+    return weights.projection is None and native.recurrent.serves(steps, weights.w_hh, *given)
+
+
+def _fused(plan: Plan, weights: Weights, rows: Tensor) -> native.recurrent.Layer:
+    return native.recurrent.Layer(plan.cell.name, plan.steps.sizes, weights.w_hh, rows.shape[:-2])
+
+
 def _retraced_backward(plan: Plan, *tensors: Any) -> Sequence[Any]:
     """``_ScanBack`` in ops that have derivatives. The saved trace has none, so it is made anew."""
     weights, rows, before, rest = _unpack(plan, tensors)
@@ -129,7 +150,7 @@ def _apply(function: Any, plan: Plan, *tensors: Any) -> Any:
     """Under ``grad``, ``apply`` lets the outer levels record even in a ``no_grad`` block."""
     if not torch.is_grad_enabled():
         tensors = tuple(t.detach() if _is_tracked(t) else t for t in tensors)
-    return function.apply(plan, *tensors)
+    return apply_flat(function, plan, *tensors)
 
 
 def _is_tracked(tensor: Tensor | None) -> bool:
@@ -145,18 +166,24 @@ def _batch(
         None if tensor is None else Batched(tensor, dim, batch_size)
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
+    shares_weights = all(dim is None for dim in dims[:_WEIGHTS])
+    if shares_weights and tensors[0].dim() == 2 and _suits_kernels(plan, tensors):
+        # Nothing further out records, and the kernels take each slice's sequences where they lie.
+        slices = (x.expand() for x in operands[_WEIGHTS:])
+        results = function.forward(plan, *tensors[:_WEIGHTS], *slices)
+        return results, tuple(y if y is None else 0 for y in results)
     if op_by_op or not batch_size:
         plain = _Scan.forward if function is _Scan else _retraced_backward
         results = per_sample(plain, plan, *operands)
-    elif all(dim is None for dim in dims[:_WEIGHTS]):
+    elif shares_weights:
         plan = dataclasses.replace(plan, steps=plan.steps.times(batch_size))
         merged = (x.merge(-2, inner=True) for x in operands[_WEIGHTS:])
-        results = function.apply(plan, *tensors[:_WEIGHTS], *merged)
+        results = apply_flat(function, plan, *tensors[:_WEIGHTS], *merged)
         results = [
             y if y is None else Batched.split(y, -2, batch_size, inner=True) for y in results
         ]
     else:
-        results = function.apply(plan, *(x and x.expand() for x in operands))
+        results = apply_flat(function, plan, *(x and x.expand() for x in operands))
         results = [y if y is None else Batched(y) for y in results]
     return tuple(y and y.value for y in results), tuple(y and y.dim for y in results)
 

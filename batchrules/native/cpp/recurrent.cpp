@@ -1,0 +1,246 @@
+// A recurrent layer's two passes over all its steps.
+//
+// Tensors are [..., rows, features] with adjacent features, and a slice's rows are those of a
+// packed sequence. Sequences do not meet, so a task takes its own through every step.
+#include "blocks.h"
+#include "cells.h"
+
+namespace batchrules {
+namespace {
+
+// `sizes[t]` sequences of each slice reach step t.
+struct Steps {
+  const int64_t* sizes;
+  int64_t count;
+};
+
+// Where a tensor holds the sequences of a block.
+template <class T>
+class Sequences {
+ public:
+  void find(const Block<T>& block, Batch batch, View<T> tensor) {
+    find_rows(block, batch, tensor, starts_);
+    pitch_ = tensor.stride(-2);
+  }
+
+  // The row of the block's i-th sequence, at the step whose rows begin with `start`.
+  T* at(int i, int64_t start) const { return starts_[i] + start * pitch_; }
+
+  // A block reads more streams than the CPU follows by itself. `rows` may lead out of the tensor.
+  void prefetch(const T* now, int64_t rows) const {
+    __builtin_prefetch((const void*)(uintptr_t(now) + rows * pitch_ * sizeof(T)), 0, 2);
+  }
+
+  // These two also fetch the same place, `ahead` rows on.
+  Vec<T> read(int i, int64_t start, int64_t column, int64_t n, int64_t ahead) const {
+    prefetch(at(i, start) + column, ahead);
+    return load(at(i, start) + column, n);
+  }
+
+  void write(int i, int64_t start, int64_t column, int64_t n, int64_t ahead, Vec<T> v) const {
+    prefetch(at(i, start) + column, ahead);
+    store(at(i, start) + column, v, n);
+  }
+
+ private:
+  T* starts_[kBlockRows];
+  int64_t pitch_;
+};
+
+// The sequences of a block that reach a step, and their rows in a product with the weights.
+template <class T>
+struct Active {
+  template <class Out, class In>
+  Active(const Block<T>& block, int64_t size, Out out_of, In in_of) : strips(block.right) {
+    for (int i = 0; i < block.count; ++i) {
+      if (block.rows[i] >= size) continue;
+      places[count] = i, outs[count] = out_of(i), ins[count] = in_of(i);
+      ++count;
+    }
+  }
+
+  // Each `out` gets, or gains, its `in` times the weights.
+  void multiply(int64_t depth, int64_t columns, bool overwrites) const {
+    for (int64_t j = 0; j < columns; j += kStripColumns<T>) {
+      for (int64_t k = 0; k < depth; k += kDepth) {
+        add_strip_product<T>({outs, j, overwrites && !k}, {ins, k}, count,
+                             std::min(kDepth, depth - k), strips + j * depth + k * kStripColumns<T>,
+                             columns - j);
+      }
+    }
+  }
+
+  // Calls `run(sequence, first unit, units left)` for each vector of each one's `units`.
+  template <class Run>
+  void for_each_vector(int64_t units, Run run) const {
+    for (int i = 0; i < count; ++i) {
+      for (int64_t j = 0; j < units; j += kLanes<T>) run(places[i], j, units - j);
+    }
+  }
+
+  const T* strips;
+  int count = 0, places[kBlockRows];
+  T* outs[kBlockRows];
+  const T* ins[kBlockRows];
+};
+
+// b [..., depth, columns] -> out [..., depth, room for the columns of whole strips]
+template <class T>
+int strips(ThreadPool pool, View<T> out, View<const T> b) {
+  const Batch batch = out.batch(2);
+  const int64_t depth = b.size(-2), columns = b.size(-1);
+  const int64_t count = ceil_div(columns, kStripColumns<T>), size = depth * kStripColumns<T>;
+  return parallel_for(pool, batch.count() * count, size, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t slice = task / count, j = task % count * kStripColumns<T>;
+      const Matrix<const T> matrix{b.at(batch, slice), b.stride(-2), b.stride(-1)};
+      lay_strip(matrix.from(0, j), depth, columns - j, out.at(batch, slice) + j * depth);
+    }
+  });
+}
+
+struct Forward {
+  // The state's parts after every step. Then, if it is kept, the trace with its parts side by side.
+  const Tensor* results;
+  bool keeps_trace;
+  // Room for the hidden state's share of the gates, one row for each sequence.
+  Tensor from_hidden;
+  // The bias has a row for each sequence too.
+  Tensor from_input, weight_strips, bias;
+  const Tensor* initial;
+};
+
+template <class T, class Cell>
+int forward(ThreadPool pool, Forward given, Steps steps) {
+  using V = Vec<T>;
+  constexpr int kGates = Cell::kGates, kParts = Cell::kParts, kTraces = Cell::kTraces;
+  const Batch batch = View<T>(given.results[0]).batch(2);
+  const int64_t units = View<T>(given.results[0]).size(-1);
+
+  auto run = [&](const Block<T>& block) __attribute__((flatten)) {
+    Sequences<T> states[kParts], initial[kParts], trace, inputs, hiddens, bias;
+    for (int p = 0; p < kParts; ++p) {
+      states[p].find(block, batch, given.results[p]);
+      initial[p].find(block, batch, given.initial[p]);
+    }
+    if (given.keeps_trace) trace.find(block, batch, given.results[kParts]);
+    inputs.find(block, batch, given.from_input);
+    hiddens.find(block, batch, given.from_hidden);
+    bias.find(block, batch, given.bias);
+    int64_t start = 0, previous = 0;
+    for (int64_t t = 0; t < steps.count; ++t) {
+      const Sequences<T>* before = t ? states : initial;
+      const Active<T> active(
+          block, steps.sizes[t], [&](int i) { return hiddens.at(i, 0); },
+          [&](int i) { return before[0].at(i, previous); });
+      const int64_t ahead = steps.sizes[t];
+      active.multiply(units, kGates * units, true);
+      active.for_each_vector(units, [&](int i, int64_t j, int64_t n) {
+        V from_input[kGates], from_hidden[kGates], state[kParts], kept[kTraces];
+        for (int g = 0; g < kGates; ++g) {
+          const int64_t place = g * units + j;
+          from_input[g] = inputs.read(i, start, place, n, ahead);
+          from_hidden[g] = load(hiddens.at(i, 0) + place, n) + load(bias.at(i, 0) + place, n);
+        }
+        for (int p = 0; p < kParts; ++p) state[p] = load(before[p].at(i, previous) + j, n);
+        Cell::step(from_input, from_hidden, state, kept);
+        for (int p = 0; p < kParts; ++p) states[p].write(i, start, j, n, ahead, state[p]);
+        if (!given.keeps_trace) return;
+        for (int p = 0; p < kTraces; ++p) trace.write(i, start, p * units + j, n, ahead, kept[p]);
+      });
+      previous = start;
+      start += steps.sizes[t];
+    }
+  };
+  return for_each_block<T>(pool, batch, steps.sizes[0], given.weight_strips, steps.count, run);
+}
+
+struct Backward {
+  // The gradients of the gates' shares, which are one tensor unless the cell's differ.
+  Tensor from_input, from_hidden;
+  // Zeros, which become the gradients of the initial state.
+  const Tensor* carried;
+  Tensor weight_strips;
+  const Tensor* before;
+  Tensor trace;
+  const Tensor* grads;
+};
+
+template <class T, class Cell>
+int backward(ThreadPool pool, Backward given, Steps steps) {
+  using V = Vec<T>;
+  constexpr int kGates = Cell::kGates, kParts = Cell::kParts, kTraces = Cell::kTraces;
+  const View<T> result(given.from_input);
+  const Batch batch = result.batch(2);
+  const int64_t units = result.size(-1) / kGates;
+
+  auto run = [&](const Block<T>& block) __attribute__((flatten)) {
+    Sequences<T> carried[kParts], before[kParts], own[kParts], trace, inputs, hiddens;
+    for (int p = 0; p < kParts; ++p) {
+      carried[p].find(block, batch, given.carried[p]);
+      before[p].find(block, batch, given.before[p]);
+      own[p].find(block, batch, given.grads[p]);
+    }
+    trace.find(block, batch, given.trace);
+    inputs.find(block, batch, given.from_input);
+    hiddens.find(block, batch, given.from_hidden);
+    int64_t start = result.size(-2);
+    for (int64_t t = steps.count - 1; t >= 0; --t) {
+      start -= steps.sizes[t];
+      const int64_t ahead = t ? -steps.sizes[t - 1] : 0;
+      const Active<T> active(
+          block, steps.sizes[t], [&](int i) { return carried[0].at(i, 0); },
+          [&](int i) { return hiddens.at(i, start); });
+      active.for_each_vector(units, [&](int i, int64_t j, int64_t n) {
+        V state[kParts], kept[kTraces], grads[kParts], from_input[kGates], from_hidden[kGates];
+        for (int p = 0; p < kParts; ++p) {
+          state[p] = before[p].read(i, start, j, n, ahead);
+          grads[p] = own[p].read(i, start, j, n, ahead) + load(carried[p].at(i, 0) + j, n);
+        }
+        for (int p = 0; p < kTraces; ++p) kept[p] = trace.read(i, start, p * units + j, n, ahead);
+        Cell::step_back(state, kept, grads, from_input, from_hidden);
+        for (int p = 0; p < kParts; ++p) store(carried[p].at(i, 0) + j, grads[p], n);
+        for (int g = 0; g < kGates; ++g) {
+          const int64_t place = g * units + j;
+          inputs.write(i, start, place, n, ahead, from_input[g]);
+          if (Cell::kSharesDiffer) hiddens.write(i, start, place, n, ahead, from_hidden[g]);
+        }
+      });
+      active.multiply(kGates * units, units, false);
+    }
+  };
+  return for_each_block<T>(pool, batch, steps.sizes[0], given.weight_strips, steps.count, run);
+}
+
+}  // namespace
+
+EXPORT int batchrules_strips(ThreadPool pool, Tensor out, Tensor b) {
+  return with_dtype(b, [&](auto t) { return strips<decltype(t)>(pool, out, b); });
+}
+
+EXPORT int batchrules_recurrent(ThreadPool pool, int64_t kind, const int64_t* sizes, int64_t steps,
+                                const Tensor* results, int64_t keeps_trace, Tensor from_hidden,
+                                Tensor from_input, Tensor weight_strips, Tensor bias,
+                                const Tensor* initial) {
+  const Forward given{results,       keeps_trace != 0, from_hidden, from_input,
+                      weight_strips, bias,             initial};
+  return with_dtype(from_input, [&](auto t) {
+    return with_cell(kind, [&](auto cell) {
+      return forward<decltype(t), decltype(cell)>(pool, given, {sizes, steps});
+    });
+  });
+}
+
+EXPORT int batchrules_recurrent_backward(ThreadPool pool, int64_t kind, const int64_t* sizes,
+                                         int64_t steps, Tensor from_input, Tensor from_hidden,
+                                         const Tensor* carried, Tensor weight_strips,
+                                         const Tensor* before, Tensor trace, const Tensor* grads) {
+  const Backward given{from_input, from_hidden, carried, weight_strips, before, trace, grads};
+  return with_dtype(from_input, [&](auto t) {
+    return with_cell(kind, [&](auto cell) {
+      return backward<decltype(t), decltype(cell)>(pool, given, {sizes, steps});
+    });
+  });
+}
+
+}  // namespace batchrules

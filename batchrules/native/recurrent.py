@@ -1,0 +1,142 @@
+"""A recurrent layer's two passes, each as one kernel.
+
+These are no ops. They are the inside of an ``autograd.Function``, and serve only where nothing
+records or traces it. Tensors are ``(*slices, rows, features)``, with the rows of a packed sequence.
+A weight has the same leading dims, or none if all slices share it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batchrules.native import library, op
+
+# The widest strip of ``cpp/product.h``, in any build.
+_STRIP_COLUMNS = 32
+# Each thread reads all of a weight at every step, and larger ones do not stay in its cache.
+_MOST_WEIGHT_BYTES = 2**20
+# Laying a weight out takes a step to repay for each this many bytes.
+_BYTES_PER_STEP = 2**16
+
+
+class _Cell(NamedTuple):
+    gates: int
+    state_parts: int
+    trace_parts: int
+    shares_differ: bool = False
+
+
+# Kept in step with ``cpp/cells.h``.
+CELLS = {
+    "lstm": _Cell(4, 2, 5),
+    "gru": _Cell(3, 1, 4, shares_differ=True),
+    "rnn_tanh": _Cell(1, 1, 1),
+    "rnn_relu": _Cell(1, 1, 1),
+}
+
+
+def serves(steps: int, w_hh: Tensor, *tensors: Tensor) -> bool:
+    return (
+        op.serves_directly(w_hh, *tensors)
+        and all(tensor.numel() for tensor in (w_hh, *tensors))
+        and w_hh.size(-2) * w_hh.size(-1) * w_hh.element_size()
+        <= min(_MOST_WEIGHT_BYTES, steps * _BYTES_PER_STEP)
+    )
+
+
+class Layer:
+    """``sizes`` counts the sequences that reach each step. A trace has its parts side by side."""
+
+    def __init__(self, cell: str, sizes: Sequence[int], w_hh: Tensor, slices: op.Shape) -> None:
+        if sizes[-1] < 0 or any(a < b for a, b in itertools.pairwise(sizes)):
+            raise RuntimeError(f"expected batch sizes that do not grow, but got {sizes}")
+        self._cell, self._w_hh, self._slices = CELLS[cell], w_hh, slices
+        self._plan = list(CELLS).index(cell), tuple(sizes), len(sizes)
+        self._rows, self._sequences, self._units = sum(sizes), sizes[0], w_hh.size(-1)
+        self._gates = self._cell.gates * self._units
+        self._models = slices if w_hh.dim() > 2 else ()
+        self._check(w_hh, (*self._models, self._gates, self._units))
+
+    def forward(
+        self, from_input: Tensor, bias: Tensor | None, initial: Sequence[Tensor], keeps_trace: bool
+    ) -> tuple[Tensor, ...]:
+        """Each part of the state after every step, then the trace if that is kept."""
+        cell, rows, units, gates = self._cell, self._rows, self._units, self._gates
+        if bias is None:
+            bias = from_input.new_zeros(gates)
+        else:
+            self._check(bias, (*self._models, gates))
+        results = [self._new(rows, units) for _ in range(cell.state_parts)]
+        if keeps_trace:
+            results.append(self._new(rows, cell.trace_parts * units))
+        from_hidden = self._new(self._sequences, gates)
+        library.call(
+            "recurrent",
+            *self._plan,
+            results,
+            keeps_trace,
+            from_hidden,
+            self._dense(from_input, rows, gates),
+            self._strips(self._w_hh.mT),
+            op.dense_rows(bias).unsqueeze(-2).expand_as(from_hidden),
+            self._state(initial, self._sequences),
+        )
+        return tuple(results)
+
+    def backward(
+        self, before: Sequence[Tensor], trace: Tensor, grads: Sequence[Tensor]
+    ) -> tuple[Tensor | None, ...]:
+        """The gradients of the input's share of the gates, of the hidden state's (None if it is
+        the same) and of the initial state's parts."""
+        cell, rows, units = self._cell, self._rows, self._units
+        from_input = self._new(rows, self._gates)
+        from_hidden = torch.empty_like(from_input) if cell.shares_differ else None
+        carried = [self._new(self._sequences, units).zero_() for _ in range(cell.state_parts)]
+        library.call(
+            "recurrent_backward",
+            *self._plan,
+            from_input,
+            from_input if from_hidden is None else from_hidden,
+            carried,
+            self._strips(self._w_hh),
+            self._state(before, rows),
+            self._dense(trace, rows, cell.trace_parts * units),
+            self._state(grads, rows),
+        )
+        return from_input, from_hidden, *carried
+
+    def _strips(self, matrices: Tensor) -> Tensor:
+        """The right factors of all steps, laid out for them. One that slices share stays one."""
+        for dim in range(len(self._models)):
+            if matrices.stride(dim) == 0:
+                matrices = matrices.narrow(dim, 0, 1)
+        *models, depth, columns = matrices.shape
+        room = columns + -columns % _STRIP_COLUMNS
+        strips = matrices.new_empty(*(models or [1] * len(self._slices)), depth, room)
+        library.call("strips", strips, matrices.expand(*strips.shape[:-1], -1))
+        return strips
+
+    def _new(self, *shape: int) -> Tensor:
+        return self._w_hh.new_empty(*self._slices, *shape)
+
+    def _state(self, parts: Sequence[Tensor], rows: int) -> list[Tensor]:
+        if len(parts) != self._cell.state_parts:
+            raise RuntimeError(f"a recurrent layer expects {self._cell.state_parts} states")
+        return [self._dense(part, rows, self._units) for part in parts]
+
+    def _dense(self, tensor: Tensor, *shape: int) -> Tensor:
+        self._check(tensor, (*self._slices, *shape))
+        return op.dense_rows(tensor)
+
+    def _check(self, tensor: Tensor, shape: op.Shape) -> None:
+        """The kernels trust their arguments."""
+        if tensor.shape != shape or tensor.dtype != self._w_hh.dtype:
+            raise RuntimeError(
+                f"a recurrent layer expects {self._w_hh.dtype} of size {list(shape)}, "
+                f"but got {tensor.dtype} of size {list(tensor.shape)}"
+            )
