@@ -61,6 +61,17 @@ def assert_close_to_rounding(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
+def on_more_threads(run):
+    """Assert that the result has the same bits as on one."""
+    expected = run()
+    try:
+        for threads in (2, 3):
+            torch.set_num_threads(threads)
+            torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(1)
+
+
 @contextlib.contextmanager
 def kernels_run():
     """Collect the names of the C++ kernels that run."""

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from batchrules.authoring import aten
-from batchrules.native.distance import DIRECT, cdist, cdist_backward, pdist, pdist_backward
+from batchrules.native.distance import (
+    DIRECT,
+    MOST_FEATURES,
+    cdist,
+    cdist_backward,
+    euclidean,
+    euclidean_backward,
+    pdist,
+    pdist_backward,
+)
 from tests.native.helpers import (
     assert_close_to_rounding,
     every_dtype,
@@ -67,6 +76,34 @@ def test_pdist_at_odd_sizes_and_strides(p, dtype):
         dims, grad_dims = leading_dims(rng, 2)
         x = torch.randn(*dims, rng.choice(SIZES[1:-1]), rng.choice(SIZES), dtype=dtype)
         check_pdist(x, p, lambda tensor, rng=rng: relaid(tensor, rng), grad_dims)
+
+
+def test_euclidean_at_odd_sizes_and_strides(dtype):
+    for rng in seeded(24):
+        dims1, dims2, grad_dims = leading_dims(rng, 3)
+        rows1, rows2 = (rng.choice([*SIZES, 130]) for _ in range(2))
+        features = rng.choice([*SIZES, MOST_FEATURES])
+        # The sets lie apart, since a product loses the digits of a short distance.
+        x1 = torch.rand(*dims1, rows1, features, dtype=dtype) + 0.5
+        x2 = -torch.rand(*dims2, rows2, features, dtype=dtype)
+        dist = aten._cdist_forward(x1, x2, 2, DIRECT)
+        assert_close_to_rounding(euclidean(relaid(x1, rng), relaid(x2, rng)), dist)
+        args = dist.new_empty(*grad_dims, rows1, rows2).normal_(), x1, x2, dist
+        expected = slice_by_slice(
+            lambda *ts: aten._cdist_backward(*ts[:3], 2, ts[3]), len(dims1), *args
+        )
+        assert_close_to_rounding(euclidean_backward(*(relaid(x, rng) for x in args)), expected)
+
+
+def test_euclidean_at_zero_infinity_and_nan(dtype):
+    for special in (0.0, math.inf, math.nan):
+        x1, x2 = (torch.randint(-3, 4, (rows, 5), dtype=dtype) for rows in (7, 19))
+        x1[0, 0], x2[0] = special, x1[2]
+        x1.requires_grad_()
+        expected, grad = aten._euclidean_dist(x1, x2), torch.randn(7, 19, dtype=dtype)
+        actual = euclidean(x1, x2)
+        assert_close_to_rounding(actual, expected)
+        assert_close_to_rounding(*(torch.autograd.grad(y, x1, grad)[0] for y in (actual, expected)))
 
 
 @pytest.mark.parametrize(("count", "features"), [(1030, 1), (150, 67), (19, 2051)])

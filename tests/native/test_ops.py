@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import batchrules
-from batchrules.native import distance, sampling, statistics
+from batchrules.native import affine_grid, distance, sampling, statistics
 from tests.helpers import coords, rand
+from tests.native.helpers import on_more_threads
 
 OPS = torch.ops.batchrules
 
@@ -18,12 +19,15 @@ def calls(n=3):
     return {
         distance.cdist: (x1, x2, 3.0),
         distance.cdist_backward: (torch.randn_like(across), x1, x2, across, 3.0),
+        distance.euclidean: (x1, x2),
+        distance.euclidean_backward: (torch.randn_like(across), x1, x2, across),
         distance.pdist: (x1, 3.0),
         distance.pdist_backward: (torch.randn_like(within), x1, within, 3.0),
         sampling.grid_sample: (image, grid, 0, False),
         sampling.grid_gradient: (grad, image, grid, 0, False),
         sampling.grid_tangent: (image, grid, rand(1, 2, n, n, 2), 0, False),
         sampling.summed_image_gradient: (grad, grid, [3, 4], [-5], 0, False),
+        affine_grid.theta_gradient: (grid, False),
         statistics.histc: (x1, 4, -1.0, 1.0),
     }
 
@@ -125,10 +129,4 @@ def test_offsets_beyond_32_bits(tmp_path):
 @every_op
 def test_bits_do_not_depend_on_the_threads(op):
     args = calls(n=130)[op]
-    expected = op.overload(*args)
-    try:
-        for threads in (2, 3):
-            torch.set_num_threads(threads)
-            assert op.overload(*args).equal(expected)
-    finally:
-        torch.set_num_threads(1)
+    on_more_threads(lambda: op.overload(*args))

@@ -70,6 +70,16 @@ def test_odd_sizes_and_strides(axes, padding, align_corners, dtype):
         check(image, grid, padding, align_corners, lay_out=lambda t, rng=rng: relaid(t, rng))
 
 
+@on_every_build
+def test_cotangents_that_share_the_image_and_the_grid(axes, padding, align_corners, dtype):
+    for rng in seeded(4):
+        channels, points = rng.choice([1, 3, 8, 9]), [*[2] * (axes - 1), rng.choice([1, 7, 147])]
+        image = torch.randn(rng.randint(1, 2), 1, 1, channels, *[5] * axes, dtype=dtype)
+        grid = coords(2, 1, 1, *points, axes, dtype=dtype)
+        grad = torch.randn(2, 3, 1, channels, *points, dtype=dtype)
+        check(image, grid, padding, align_corners, grad=grad, lay_out=lambda t, r=rng: relaid(t, r))
+
+
 def channels_last(image, axes):
     return image.movedim(-axes - 1, -1).contiguous().movedim(-1, -axes - 1)
 

@@ -22,7 +22,6 @@ _MOST_COPIED = 2**20
 
 def _lacks_own_tangent(tangent: Tensor, value: Tensor) -> bool:
     of_value, of_tangent = ask.batch_levels(value), ask.batch_levels(tangent)
-        return False
     if "Functionalize" in ask.transforms() and (
         ask.derivative_order() or ask.records_grad(tangent)
     ):

@@ -1,0 +1,139 @@
+"""The recurrent kernels equal eager's layers and plain autograd, on every build."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call, grad, vmap
+from torch.nn.utils.rnn import PackedSequence
+
+import batchrules
+from batchrules.native.recurrent import CELLS, Layer
+from tests.native.helpers import (
+    assert_close_to_rounding,
+    every_dtype,
+    kernels_run,
+    on_more_threads,
+    relaid,
+    seeded,
+)
+
+pytestmark = [pytest.mark.usefixtures("every_build"), every_dtype]
+every_cell = pytest.mark.parametrize("cell", CELLS)
+
+
+def network(cell, inputs, units, **options):
+    if cell.startswith("rnn"):
+        return nn.RNN(inputs, units, nonlinearity=cell[4:], **options)
+    return getattr(nn, cell.upper())(inputs, units, **options)
+
+
+def random_problem(cell, rng, dtype):
+    """Per-sample gradients of a packed batch, with weights that are shared or an ensemble's."""
+    batch, units = rng.choice([1, 2, 7]), rng.choice([1, 3, 8, 15, 16, 17, 33, 45])
+    sizes = sorted((rng.choice([1, 2, 5, 15]) for _ in range(rng.randint(1, 4))), reverse=True)
+    model = network(cell, 3, units, bias=rng.random() < 0.7, dtype=dtype)
+    weights_dim = rng.choice([None, 0])
+    weights = {
+        name: relaid(weight.new_empty(*[batch] * (weights_dim == 0), *weight.shape), rng)
+        .uniform_(-1, 1)
+        .div_(math.sqrt(units))
+        for name, weight in model.named_parameters()
+    }
+    rows = relaid(torch.randn(batch, sum(sizes), 3, dtype=dtype), rng)
+    state = [
+        relaid(torch.randn(batch, 1, sizes[0], units, dtype=dtype), rng)
+        for _ in range(CELLS[cell].state_parts)
+    ]
+
+    def loss(weights, rows, state):
+        packed = PackedSequence(rows, torch.tensor(sizes))
+        output, last = functional_call(model, weights, (packed, state if state[1:] else state[0]))
+        return output.data.sin().sum() + sum(part.cos().sum() for part in last)
+
+    return loss, (weights_dim, 0, 0), (weights, rows, state)
+
+
+def by_autograd(loss):
+    def gradients(weights, rows, state):
+        leaves = [x.clone().requires_grad_() for x in (*weights.values(), rows, *state)]
+        count = len(weights)
+        named = dict(zip(weights, leaves, strict=False))
+        return torch.autograd.grad(loss(named, leaves[count], leaves[count + 1 :]), leaves)
+
+    return gradients
+
+
+def batched_gradients(loss, in_dims, args):
+    of_weights, of_rows, of_state = vmap(grad(loss, (0, 1, 2)), in_dims)(*args)
+    return *of_weights.values(), of_rows, *of_state
+
+
+@every_cell
+def test_odd_sizes_and_strides(cell, dtype):
+    for rng in seeded(8):
+        loss, in_dims, args = random_problem(cell, rng, dtype)
+        with kernels_run() as names:
+            actual = batched_gradients(loss, in_dims, args)
+        assert {"recurrent", "recurrent_backward"} <= set(names)
+        expected = batchrules.loop(by_autograd(loss), in_dims)(*args)
+        for pair in zip(actual, expected, strict=True):
+            assert_close_to_rounding(*pair)
+
+
+@every_cell
+def test_more_sequences_than_fit_in_one_block_and_more_units_than_in_one_sum(cell, dtype):
+    model, xs = network(cell, 2, 130, dtype=dtype), torch.randn(101, 9, 2, dtype=dtype)
+    with torch.no_grad(), kernels_run() as names:
+        assert_close_to_rounding(vmap(model)(xs)[0], model(xs.transpose(0, 1))[0].transpose(0, 1))
+    assert "recurrent" in names
+
+
+@every_cell
+def test_bits_do_not_depend_on_the_threads(cell, dtype):
+    gates, parts = CELLS[cell].gates * 40, CELLS[cell].state_parts
+    layer = Layer(cell, [3] * 9, torch.randn(gates, 40, dtype=dtype) / 9, (23,))
+    from_input = torch.randn(23, 27, gates, dtype=dtype)
+    initial = [torch.randn(23, 3, 40, dtype=dtype) for _ in range(parts)]
+
+    def both_passes():
+        *states, trace = layer.forward(from_input, None, initial, keeps_trace=True)
+        return *states, *layer.backward(states, trace, states)
+
+    on_more_threads(both_passes)
+
+
+@pytest.mark.parametrize(("cell", "gate"), [("rnn_tanh", torch.tanh), ("gru", torch.sigmoid)])
+def test_gates_are_exact_to_a_few_roundings_at_every_magnitude(cell, gate, dtype):
+    limits = torch.finfo(dtype)
+    sizes = torch.logspace(-30, math.log10(-math.log(limits.tiny) - 1), 999, dtype=dtype)
+    special = torch.tensor([0, 1e4, limits.max, math.inf, math.nan], dtype=dtype)
+    x = torch.cat([sizes, special, -sizes, -special])[:, None, None]
+    gates = CELLS[cell].gates
+    layer = Layer(cell, [1], x.new_zeros(gates, 1), x.shape[:1])
+    _, trace = layer.forward(x.expand(-1, 1, gates), None, [x.new_zeros(x.shape)], True)
+    expected = gate(x.double()).to(dtype)
+    torch.testing.assert_close(
+        trace[..., :1], expected, rtol=4 * limits.eps, atol=0, equal_nan=True
+    )
+
+
+def test_operands_that_do_not_fit_are_refused(dtype):
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=dtype)
+
+    with pytest.raises(RuntimeError, match="do not grow"):
+        Layer("gru", [1, 2], zeros(6, 2), ())
+    with pytest.raises(RuntimeError, match="expects"):
+        Layer("gru", [2, 1], zeros(5, 2), ())
+    layer = Layer("gru", [2, 1], zeros(6, 2), ())
+    for from_input, bias, initial in [
+        (zeros(2, 6), None, [zeros(2, 2)]),
+        (zeros(3, 6), zeros(5), [zeros(2, 2)]),
+        (zeros(3, 6), None, [zeros(1, 2)]),
+        (zeros(3, 6), None, [zeros(2, 2)] * 2),
+        (zeros(3, 6), None, [zeros(2, 2).half()]),
+    ]:
+        with pytest.raises(RuntimeError, match="expects"):
+            layer.forward(from_input, bias, initial, keeps_trace=False)
