@@ -17,7 +17,7 @@ def summed(values: Tensor, shape: Sequence[int], windows_of: Callable[[Tensor], 
         raise RuntimeError(f"expected windows of {list(windows.shape)}, got {list(values.shape)}")
     if values.numel():
         # The values are the larger tensor, so they are read in the order of their memory.
-        dims = range(1, values.dim())
-        order = 0, *sorted(dims, key=lambda dim: (values.size(dim) > 1, -values.stride(dim)))
+        dims, sizes, strides = range(1, values.dim()), values.shape, values.stride()
+        order = 0, *sorted(dims, key=lambda dim: (sizes[dim] > 1, -strides[dim]))
         library.call("add_windows", windows.permute(order), values.permute(order))
     return total

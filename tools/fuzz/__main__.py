@@ -13,6 +13,7 @@ import torch
 import batchrules
 from tools.fuzz.programs import programs
 from tools.fuzz.verdict import Fault, Verdict, judge
+from tools.sizes import sizes_ignored
 
 # Hypothesis varies the examples that it has seen, so many short runs cover more than a long one.
 _PROGRAMS_PER_SEED = 200
@@ -43,13 +44,17 @@ def main():
         seen.add(program)
         if options.verbose:
             print(program, file=sys.stderr, flush=True)
+        # Every other program also reaches the rules that leave small tensors to PyTorch.
+        ignores_sizes = len(seen) % 2 == 0
+        described = f"    {program!r}" + "  # With sizes ignored." * ignores_sizes
         try:
-            counts[verdict := judge(program)] += 1
+            with sizes_ignored(ignores_sizes):
+                counts[verdict := judge(program)] += 1
             if verdict is Verdict.STOCK_IS_WRONG:
-                print(f"{verdict.value}\n    {program!r}", flush=True)
+                print(verdict.value, described, sep="\n", flush=True)
         except Fault as fault:
             counts[Fault] += 1
-            print(f"{fault}\n    {program!r}", flush=True)
+            print(fault, described, sep="\n", flush=True)
 
     seed = options.seed
     while len(seen) < options.programs:

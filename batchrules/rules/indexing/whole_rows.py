@@ -88,7 +88,7 @@ def _native_reduction(
     """The options of the C++ kernel, if that takes the call. It gives each thread whole slices."""
     if op not in (aten.scatter_add.default, aten.scatter_reduce.two):
         return None
-    source, reduce = (*args, "sum")[:2]
+    source, reduce = args[0], args[1] if args[1:] else "sum"
     is_served = reduce in native.rows.REDUCTIONS and native.serves_directly(x, source)
     has_enough_slices = x.shape[:dim].numel() >= torch.get_num_threads()
     return (reduce, include_self) if is_served and has_enough_slices else None
