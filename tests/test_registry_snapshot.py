@@ -750,8 +750,11 @@ recurrent rule _thnn_fused_lstm_cell_backward
 recurrent rule _thnn_fused_lstm_cell_backward_impl
 reductions rewrite renorm
 reductions rewrite renorm_
+reductions rewrite value_selecting_reduction_backward
 reductions rule hash_tensor
 reductions rule linalg__powsum
+reductions rule max.dim
+reductions rule min.dim
 reductions rule norm.ScalarOpt_dim_dtype
 reductions rule norm.ScalarOpt_dtype
 reductions rule renorm

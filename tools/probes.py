@@ -304,6 +304,7 @@ def later_writes(example):
         leaf = batches[position].requires_grad_()
         operand = leaf.clone()
         results = subject.of_one(position, batches, mapping(subject))(operand)
+        results = [y.clone() for y in results]  # One may be the operand, which the loop copies.
         operand.mul_(2)
         total = sum((y.sin().sum() for y in results), 0 * leaf.sum())
         return list(torch.autograd.grad(total, leaf))

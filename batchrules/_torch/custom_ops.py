@@ -42,6 +42,10 @@ def are_bare(*tensors: Tensor) -> bool:
     )
 
 
+# A rule under autocast runs in one, which autocasts the rule's own op.
+is_in_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+
+
 def register_cpu(library: torch.library.Library, op: OpOverload, kernel: Kernel) -> None:
     dispatcher.hide_from_dynamo(kernel)
     library.impl(op, kernel, "CPU")

@@ -49,7 +49,8 @@ theta_gradient = _ThetaGradient()
 
 def positions(like: Tensor, pixels: Sequence[int], align_corners: bool) -> Tensor:
     """One row of homogeneous coordinates per pixel. ATen builds them per transform."""
-    if custom_ops.are_bare(like) and math.prod(pixels) <= _MOST_KEPT_PIXELS:
+    is_plain = custom_ops.are_bare(like) and not custom_ops.is_in_function_mode()
+    if is_plain and math.prod(pixels) <= _MOST_KEPT_PIXELS:
         return _kept_positions(like.dtype, like.device, tuple(pixels), align_corners)
     return _new_positions(like.dtype, like.device, pixels, align_corners)
 

@@ -193,12 +193,12 @@ def test_second_derivatives_through_many_channels():
 
 
 @pytest.mark.parametrize(
-    ("p", "rows", "is_served"), [(2, 3, False), (3, 3, True), (2, 25, True), (2, 26, False)]
+    ("p", "rows", "kernel"), [(2, 3, None), (3, 3, "cdist"), (2, 25, "cdist"), (2, 26, "euclidean")]
 )
-def test_aten_keeps_tiny_point_sets_and_the_matrix_product(p, rows, is_served):
+def test_aten_keeps_tiny_point_sets_and_the_product_starts_where_eagers_does(p, rows, kernel):
     with kernels_run() as names:
         vmap(grad(lambda *xs: torch.cdist(*xs, p).sum()))(rand(2, 2, 3), rand(2, rows, 3))
-    assert names == (["cdist", "cdist_backward"] if is_served else [])
+    assert names == ([kernel, f"{kernel}_backward"] if kernel else [])
 
 
 @pytest.mark.parametrize(

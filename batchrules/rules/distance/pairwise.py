@@ -96,8 +96,8 @@ def cdist_with_one_gradient(x1: Tensor, x2: Tensor, p: float, mode: int | None) 
     and its own gradient is NaN at a zero distance."""
     if (
         not (ask.is_differentiated(x1) or ask.is_differentiated(x2))
-        or ask.beyond_one_reverse_pass()
-        or not ask.allows_reverse_only_function()
+        or ask.beyond_one_reverse_pass(x1, x2)
+        or "Functionalize" in ask.transforms()
         or not _are_point_sets(x1, x2)
         or not takes_matmul_path(x1, x2, p, mode)
     ):

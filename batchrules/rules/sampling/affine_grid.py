@@ -6,6 +6,7 @@ from torch import Tensor
 
 from batchrules import native
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, merge_first_dim
+from batchrules.rules.sampling.grid_sample import CUDNN_MAX_IMAGES
 
 family = Family("affine_grid")
 
@@ -30,7 +31,9 @@ def affine_grid_backward(grad: Tensor, size: list[int], align_corners: bool) -> 
     if axes not in (2, 3) or grad.shape != (size[0], *size[2:], axes):
         return NotImplemented
     fits = max(size[2:]) <= native.affine_grid.LONGEST_SIDE
-    if fits and native.serves(grad) and not ask.under_autocast():
+    # The kernel's op saves its operand, which eager's does not.
+    is_plain = not (ask.under_autocast() or ask.plain_autograd_records(grad))
+    if fits and is_plain and native.serves(grad):
         return native.affine_grid.theta_gradient(grad, align_corners)
     return native.affine_grid.theta_gradient.reference(grad, align_corners)
 
@@ -39,4 +42,9 @@ def affine_grid_backward(grad: Tensor, size: list[int], align_corners: bool) -> 
     aten.cudnn_affine_grid_generator, aten.cudnn_affine_grid_generator_backward, with_op=True
 )
 def cudnn_affine_grid(op: OpOverload, x: Batched, count: int, *size: int) -> Batched:
-    return merge_first_dim(op, x, count * x.batch_size, *size)
+    merged = count * x.batch_size
+    if not count <= CUDNN_MAX_IMAGES < merged:
+        return merge_first_dim(op, x, merged, *size)
+    is_forward = op is aten.cudnn_affine_grid_generator.default
+    plain = aten.affine_grid_generator if is_forward else aten.affine_grid_generator_backward
+    return merge_first_dim(plain, x, [merged, *size], True)

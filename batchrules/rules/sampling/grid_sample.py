@@ -27,7 +27,7 @@ Sampler = Callable[[Tensor, Tensor], Tensor]
 _CHANNELS, _OUTPUT_ROWS, _GRID_ROWS = 1, 2, 1
 # Bilinear, zeros outside, corners aligned: all that cuDNN's sampler does.
 _CUDNN_OPTIONS = (0, 0, True)
-_CUDNN_MAX_CHANNELS = 1024
+_CUDNN_MAX_CHANNELS, CUDNN_MAX_IMAGES = 1024, 65535
 # From here on, two C++ kernels that each locate the points beat ATen's one for both gradients.
 _MANY_CHANNELS = 8
 
@@ -235,7 +235,7 @@ def _outgrew_cudnn(image: Batched, grid: Batched, images: Tensor, grids: Tensor)
 def _fits_cudnn(image: torch.Size, grid: torch.Size) -> bool:
     output = (*image[:2], *grid[1:3])
     is_small = all(math.prod(shape) < 2**31 - 1 for shape in (image, grid, output))
-    return is_small and image[_CHANNELS] <= _CUDNN_MAX_CHANNELS
+    return is_small and image[0] <= CUDNN_MAX_IMAGES and image[_CHANNELS] <= _CUDNN_MAX_CHANNELS
 
 
 def _span(tensor: Tensor) -> int:

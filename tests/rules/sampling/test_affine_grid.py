@@ -46,3 +46,13 @@ def test_sizes_that_eager_refuses(op, shape, size):
 def test_cudnn_on_a_gpu():
     check_rule(aten.cudnn_affine_grid_generator, rand(2, 2, 3).cuda(), 2, 1, 4, 5)
     check_rule(aten.cudnn_affine_grid_generator_backward, rand(2, 4, 5, 2).cuda(), 2, 1, 4, 5)
+
+
+def test_a_call_under_autocast_leaves_its_dtype_to_no_other():
+    def grid(theta):
+        return F.affine_grid(theta, [1, 1, 5, 11], align_corners=False)
+
+    thetas = torch.randn(2, 1, 2, 3)
+    for is_on in (True, False, True):
+        with torch.autocast(thetas.device.type, enabled=is_on):
+            assert vmap(grid)(thetas).dtype == grid(thetas[0]).dtype
