@@ -61,6 +61,12 @@ def _with_size(x, dim, size):
     return *x.shape[:dim], size, *x.shape[dim + 1 :]
 
 
+def _reduced_into(base, reduce, include_self):
+    """Eager's gradient of an extreme is wrong where an excluded element ties with it, and its
+    tangent is right. The reference takes one for the other, so such elements lie apart."""
+    return base + 0.37 if reduce in ("amax", "amin") and not include_self else base
+
+
 def _square(x, a):
     """Well-conditioned matrices, whose rows need swapping."""
     size = min(*x.shape[1:], 3)
@@ -266,15 +272,18 @@ def cumprod(x, a):
 def scatter_reduce(x, a):
     dim, reduce = a.dim(), a.pick("prod", "prod", "sum", "mean", "amax")
     base = a.weight(*_with_size(x, dim, 2))
-    index = a.index(2, *x.shape)
-    return a.ops.scatter_reduce(base, dim, index, x, reduce, include_self=a.pick(False, True))
+    index, include_self = a.index(2, *x.shape), a.pick(False, True)
+    base = _reduced_into(base, reduce, include_self)
+    return a.ops.scatter_reduce(base, dim, index, x, reduce, include_self=include_self)
 
 
 @step
 def index_reduce(x, a):
     dim, reduce = a.dim(), a.pick("prod", "mean", "amin")
     index, source = a.index(x.size(dim), 3), a.weight(*_with_size(x, dim, 3))
-    return a.ops.index_reduce(x, dim, index, source, reduce, include_self=a.pick(False, True))
+    include_self = a.pick(False, True)
+    base = _reduced_into(x, reduce, include_self)
+    return a.ops.index_reduce(base, dim, index, source, reduce, include_self=include_self)
 
 
 @step

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from batchrules.authoring import ask, assign, aten, map_tensors, peel
 
@@ -23,6 +24,8 @@ class _Link:
         self.source, self.dim, self.index = source, dim, index
         self.records_grad = torch.is_grad_enabled()
         self.copy = source.index_select(dim, index)
+        if "Functionalize" in ask.transforms() and ask.transforms()[-1] == "Jvp":
+            self.copy = _with_tangent(self.copy)
         if ask.write_count(self.copy) is None:
             with torch.inference_mode(False), torch.no_grad():
                 self.copy = self.copy.clone()
@@ -88,6 +91,13 @@ class _Window(Tensor):
 
         # Within the base class's handler, instances count as plain tensors.
         return Tensor.__torch_function__(call, ())
+
+
+def _with_tangent(x: Tensor) -> Tensor:
+    """A view gets its first tangent through ``as_strided``, which has no functional batch rule."""
+    if forward_ad.unpack_dual(x).tangent is not None or not x.is_floating_point():
+        return x
+    return forward_ad.make_dual(x, torch.zeros_like(x)).clone()
 
 
 def _write_back(links: list[_Link]) -> None:
