@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 KERNEL_SOURCES := $(wildcard $(addprefix batchrules/native/cpp/,*.cpp *.h plumbing/*))
 # Their tests run a second time, on the Python rules.
 OPS_WITH_KERNELS := cdist or pdist or distance or grid_sample or bincount or histc or quantile \
-	or gru or lstm or rnn or affine_grid or unfold or scatter_reduce or extreme
+	or gru or lstm or rnn or affine_grid or unfold or scatter_reduce or extreme or mish
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-wrapv
 
 .PHONY: demo test test-all sanitize coverage lint benchmark benchmark-peers check-install

@@ -3,6 +3,7 @@
 from batchrules.native import (
     affine_grid,
     distance,
+    elementwise,
     extremes,
     recurrent,
     rows,
@@ -17,6 +18,7 @@ __all__ = [
     "affine_grid",
     "disabled",
     "distance",
+    "elementwise",
     "extremes",
     "recurrent",
     "rows",

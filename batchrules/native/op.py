@@ -35,11 +35,11 @@ def serves(*tensors: Tensor, dtypes: Sequence[torch.dtype] = _FLOATS) -> bool:
     )
 
 
-def serves_directly(*tensors: Tensor) -> bool:
+def serves_directly(*tensors: Tensor, dtypes: Sequence[torch.dtype] = _FLOATS) -> bool:
     """The same for the kernels that are no ops, and so need that nothing records or traces them."""
     dtype = tensors[0].dtype
     return (
-        dtype in _FLOATS
+        dtype in dtypes
         and all(tensor.dtype == dtype for tensor in tensors)
         and custom_ops.are_bare(*tensors)
         and isinstance(library.current(), library.Library)

@@ -90,7 +90,7 @@ def broadcast(x, a):
 
 @step
 def pointwise(x, a):
-    return a.pick(torch.sin, torch.tanh, torch.relu, F.mish, torch.square)(x)
+    return a.pick(torch.sin, torch.tanh, torch.relu, F.mish, torch.square, F.silu)(x)
 
 
 @step

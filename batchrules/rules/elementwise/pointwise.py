@@ -6,7 +6,7 @@ from batchrules.authoring import Batched, Family, OpOverload, aten, broadcast_ba
 
 family = Family("pointwise")
 
-family.pointwise(aten._conj_physical, aten._neg_view, aten._add_relu, aten.mish_backward)
+family.pointwise(aten._conj_physical, aten._neg_view, aten._add_relu)
 family.composite(aten.subtract)
 
 

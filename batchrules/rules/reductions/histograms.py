@@ -23,6 +23,11 @@ def bincount(op: OpOverload, x: Batched, weights: Batched | None, minlength: int
     """While tracing, ``minlength`` is taken to cover the values, and one beyond it is an error."""
     if ask.has_values(x.value):  # A traced call would leave a length that nothing resolves.
         rehearse(op, x, weights, minlength)
+    if minlength > 0 and weights is None and native.serves_directly(x.value, dtypes=[torch.int64]):
+        # The kernel skips what is out of range, so a full count spares a pass to check that.
+        counts = native.statistics.bincount(x.move(), minlength)
+        if counts.sum() == x.value.numel():
+            return Batched(counts)
     dtype = torch.int64
     if weights is not None and x.shape[0]:
         dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64

@@ -1,0 +1,68 @@
+// mish(x) = x tanh(log(1 + e^x)) and its derivative, from one exponential where ATen takes three.
+#include "call.h"
+#include "exponential.h"
+
+namespace batchrules {
+namespace {
+
+// With n = (1 + e^x)^2 - 1, the tanh is n / (n + 2). Each side of zero has the form of it that
+// keeps its digits, and that survives an infinite n.
+template <class V>
+struct Damping {
+  explicit Damping(V x) : grown(exp(x)) {
+    const V n = grown * (grown + 2);
+    shortfall = 2 / (n + 2);
+    value = x > 0 ? 1 - shortfall : n * shortfall / 2;
+  }
+
+  V slope(V x) const {
+    const V share = 1 / (1 + grown);
+    return (x > 0 ? 1 - share : grown * share) * shortfall * (1 + value);
+  }
+
+  V grown, shortfall, value;
+};
+
+// Calls `vector(first element, elements left)` for each vector of a flat `out`, and stores that.
+template <class T, class Vector>
+int fill(ThreadPool pool, View<T> out, Vector vector) {
+  const int64_t size = out.size(-1);
+  T* results = out.at(out.batch(1), 0);
+  auto run = [&](int64_t begin, int64_t end) __attribute__((flatten)) {
+    for (int64_t i = begin * kLanes<T>; i < end * kLanes<T>; i += kLanes<T>) {
+      store(results + i, vector(i, size - i), size - i);
+    }
+  };
+  return parallel_for(pool, ceil_div(size, kLanes<T>), kLanes<T>, run);
+}
+
+template <class T>
+const T* start_of(View<const T> flat) {
+  return flat.at(flat.batch(1), 0);
+}
+
+}  // namespace
+
+EXPORT int batchrules_mish(ThreadPool pool, Tensor out, Tensor x) {
+  return with_dtype(x, [&](auto t) {
+    using T = decltype(t);
+    return fill<T>(pool, out, [values = start_of<T>(x)](int64_t i, int64_t left) {
+      const Vec<T> value = load(values + i, left);
+      return value * Damping(value).value;
+    });
+  });
+}
+
+EXPORT int batchrules_mish_backward(ThreadPool pool, Tensor out, Tensor grad, Tensor x) {
+  return with_dtype(x, [&](auto t) {
+    using T = decltype(t);
+    const T *grads = start_of<T>(grad), *values = start_of<T>(x);
+    return fill<T>(pool, out, [=](int64_t i, int64_t left) {
+      const Vec<T> value = load(values + i, left);
+      const Damping damping(value);
+      return load(grads + i, left) * muladd(value, damping.slope(value), damping.value);
+    });
+  });
+}
+
+}  // namespace batchrules

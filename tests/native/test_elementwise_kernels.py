@@ -1,0 +1,48 @@
+"""``mish`` and its backward equal ATen's, on every build."""
+
+import math
+
+import pytest
+import torch
+
+from batchrules.authoring import aten
+from batchrules.native.elementwise import computed
+from tests.native.helpers import every_dtype, on_more_threads, relaid, seeded
+
+pytestmark = [pytest.mark.usefixtures("every_build"), every_dtype]
+
+
+def check(x):
+    """Relative to each result, except that the derivative crosses zero near -1.19."""
+    grad, eps = torch.rand_like(x) + 1, torch.finfo(x.dtype).eps
+    expected = aten.mish(x.double()).to(x.dtype)
+    torch.testing.assert_close(computed("mish", x), expected, rtol=8 * eps, atol=0, equal_nan=True)
+    expected = aten.mish_backward(grad.double(), x.double()).to(x.dtype)
+    actual, cancels = computed("mish_backward", grad, x), (x > -3) & (x < 0)
+    torch.testing.assert_close(actual[cancels], expected[cancels], rtol=0, atol=4 * eps)
+    others = actual[~cancels], expected[~cancels]
+    torch.testing.assert_close(*others, rtol=32 * eps, atol=0, equal_nan=True)
+
+
+def test_odd_sizes_and_strides(dtype):
+    for rng in seeded(20):
+        shape = [rng.choice([1, 2, 7, 16, 17]) for _ in range(rng.randint(1, 3))]
+        check(relaid(3 * torch.randn(shape, dtype=dtype), rng))
+
+
+def test_every_magnitude(dtype):
+    sizes = torch.logspace(-30, 1.9, 999, dtype=dtype)
+    special = torch.tensor([0, 1e4, torch.finfo(dtype).max, math.inf, math.nan], dtype=dtype)
+    check(torch.cat([sizes, special, -sizes, -special]))
+
+
+def test_operands_that_do_not_fit_are_refused(dtype):
+    x = torch.zeros(3, dtype=dtype)
+    for bad in [(x,), (x, x[:2]), (x, x.half())]:
+        with pytest.raises(RuntimeError, match="expects 2 tensors"):
+            computed("mish_backward", *bad)
+
+
+def test_bits_do_not_depend_on_the_threads(dtype):
+    x = torch.randn(100_003, dtype=dtype)
+    on_more_threads(lambda: [computed("mish", x), computed("mish_backward", x, x)])
