@@ -69,14 +69,15 @@ def main():
     print(f"{'':22}{'stock':>16}{'batchrules':>18}{'speed-up':>11}")
     for program in (spatial_transformer, triplane_normals, cdist_jacobian):
         run, reference = program()
-        stock, stock_time = measure(run, reference)
+        try:
+            stock, stock_time = measure(run, reference)
+            of_stock = f"{stock} {stock_time * 1e3:7.1f} ms"
+        except RuntimeError:
+            stock = of_stock = "raises"
         with batchrules.installed():
             ours, our_time = measure(run, reference)
         gain = f"{stock_time / our_time:10.1f}x" if stock == "equal" else ""
-        print(
-            f"{program.__name__:22}{stock} {stock_time * 1e3:7.1f} ms"
-            f"  {ours} {our_time * 1e3:7.1f} ms{gain}"
-        )
+        print(f"{program.__name__:22}{of_stock:16}  {ours} {our_time * 1e3:7.1f} ms{gain}")
         if ours != "equal":
             raise SystemExit("batchrules differs from the reference")
 

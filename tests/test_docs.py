@@ -58,5 +58,5 @@ def test_demo(capsys):
     finally:
         torch.set_default_dtype(torch.float32)
     rows = capsys.readouterr().out.splitlines()[-3:]
-    assert [row.split()[4] for row in rows] == ["equal"] * 3
+    assert [row[40:].split()[0] for row in rows] == ["equal"] * 3
     assert all(row.endswith("x") == (row.split()[1] == "equal") for row in rows)

@@ -57,5 +57,10 @@ class _FusedUntilDifferentiated(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
         values = [constant if tensor is None else tensor for tensor, constant in saved]
-        cotangent = cotangents if len(cotangents) > 1 else cotangents[0]
-        return None, None, *gradients(ctx.unfused, values, cotangent, ctx.needs_input_grad[2:])
+        given = {place: x for place, x in enumerate(cotangents) if x is not None}
+
+        def computed(*values: Any) -> dict[int, Tensor]:
+            results = ctx.unfused(*values)
+            return {place: results[place] if cotangents[1:] else results for place in given}
+
+        return None, None, *gradients(computed, values, given, ctx.needs_input_grad[2:])

@@ -11,7 +11,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import batchrules
 from batchrules import native
-from batchrules.authoring import TORCH_RELEASE
 from tests.helpers import coords, rand
 from tests.native.helpers import kernels_run
 from tools.memory import peak_bytes
@@ -117,8 +116,6 @@ def test_gradients_around_nested_vmaps_that_share_each_operand_once(case):
 
 @every_case
 def test_plain_autograd_differentiates_per_sample_gradients(case):
-    if case == "grid_sample" and TORCH_RELEASE < (2, 12):
-        pytest.skip("plain autograd has no second derivative of the op")
     function, args = setting(case, (0, None))
     penalty = vmap(lambda *xs: both_gradients(function)(*xs)[0], (0, None))
     with kernels_run() as names:

@@ -69,6 +69,15 @@ def test_cudnns_sampler_never_gets_more_images_than_it_takes():
         batchrules.check(grad(loss, (0, 1)), images, grids)
 
 
+def test_plain_autograd_differentiates_the_gradient_of_cudnns_sampler():
+    def normals(image, grids):
+        return torch.func.vmap(grad(lambda x: aten.cudnn_grid_sampler(image, x).sin().sum()))(grids)
+
+    leaves = rand(1, 2, 3, 3).requires_grad_(), coords(2, 1, 1, 2, 2).requires_grad_()
+    with cudnn_sampler():
+        assert torch.autograd.gradcheck(normals, leaves, fast_mode=True)
+
+
 def test_cudnns_grid_generator_never_gets_more_transforms_than_it_takes():
     def loss(theta):
         return aten.cudnn_affine_grid_generator(theta, 2**15, 1, 2, 2).sin().sum()

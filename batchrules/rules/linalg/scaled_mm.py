@@ -67,14 +67,11 @@ def _scaled_product(
         rows = op(a.merge().contiguous(), *map_batched(lambda x: x.value, rest))
         return Batched.split(rows, 0, a.batch_size)
     # One slice shows the result's dtype, and whether the op takes these arguments.
-    dtype = op(*map_batched(_first, (a, *rest))).dtype
+    left, right, *others = map_batched(lambda x: x.move()[0].contiguous(), (a, *rest))
+    if right.dim() == 2:  # The GPU kernels take it by columns, which a slice may no longer be.
+        right = right.T.contiguous().T
+    dtype = op(left, right, *others).dtype
     return per_sample(_dequantized_product, a, *factors, dtype)
-
-
-def _first(x: Batched) -> Tensor:
-    """Keeps a matrix's strides, since the GPU kernels ask for a column-major ``b``."""
-    first = x.move()[0]
-    return first if x.dtype.itemsize == 1 else first.contiguous()
 
 
 def _dequantized_product(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from batchrules import native
 from batchrules.authoring import (
+    TORCH_RELEASE,
     Family,
     OpOverload,
     ask,
@@ -34,6 +35,7 @@ Options = tuple[int, int, bool]
 
 _CUDNN_OPTIONS = (BILINEAR, ZEROS, True)
 _OUTSIDE = 2.0
+_BACKWARD_HAS_DERIVATIVE = TORCH_RELEASE >= (2, 12)
 # The ranks of the images that each entry point takes.
 _RANKS = {
     aten.grid_sampler.default: (4, 5),
@@ -53,7 +55,8 @@ def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Ten
         return refuse(op, image, grid, *given)
     if (options[0], image.dim()) == (BICUBIC, 5):  # Only the newer releases take this.
         rehearse(op, image[:1, :1], grid[:1, :1, :1, :1], *given)
-    if ask.derivative_order() > 1 or "Jvp" not in ask.transforms():
+    lacks_derivative = not _BACKWARD_HAS_DERIVATIVE and ask.plain_autograd_records(image, grid)
+    if ask.derivative_order() > 1 or "Jvp" not in ask.transforms() or lacks_derivative:
         return interpolate(image, grid, *options)
     if ask.transforms()[-1] != "Jvp":  # The call comes back here when it reaches the jvp.
         return NotImplemented
@@ -78,16 +81,30 @@ def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Ten
     return with_tangent(sample, tangent, image, grid)
 
 
-@family.rewrite(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
-def grid_sample_backward(
-    grad: Tensor, image: Tensor, grid: Tensor, *rest: Any
-) -> tuple[Tensor | None, ...]:
+def _gradients(grad: Tensor, image: Tensor, grid: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    *options, wanted = rest
+    return gradients(lambda x, g: interpolate(x, g, *options), (image, grid), grad, wanted)
+
+
+def grid_sample_backward(grad: Tensor, image: Tensor, grid: Tensor, *rest: Any) -> Any:
     """PyTorch's own derivative of the kernel serves plain autograd, but has no forward mode and
     fails under nested vmap."""
-    *options, wanted = rest
     if not ask.backward_is_differentiated(image, grid, grad):
         return NotImplemented
-    return gradients(lambda x, g: interpolate(x, g, *options), (image, grid), grad, wanted)
+    return _gradients(grad, image, grid, *rest)
+
+
+def _as_the_kernel_gives_them(grad: Tensor, image: Tensor, grid: Tensor, *rest: Any) -> Any:
+    """It returns the grid's gradient even if that is not wanted."""
+    *options, wanted = rest
+    return _gradients(grad, image, grid, *options, [wanted[0], True])
+
+
+for _op in (aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward):
+    if _BACKWARD_HAS_DERIVATIVE:
+        family.rewrite(_op)(grid_sample_backward)
+    else:
+        family.backward_formula(_op)(_as_the_kernel_gives_them)
 
 
 @family.rewrite(aten._grid_sampler_2d_cpu_fallback_backward)
@@ -95,9 +112,9 @@ def fallback_backward(grad: Tensor, image: Tensor, grid: Tensor, *options: Any) 
     return grid_sample_backward(grad, image, grid, *options, [True, True])
 
 
-@family.rewrite(aten.cudnn_grid_sampler_backward)
+@family.backward_formula(aten.cudnn_grid_sampler_backward)
 def cudnn_backward(image: Tensor, grid: Tensor, grad: Tensor) -> Any:
-    return grid_sample_backward(grad, image, grid, *_CUDNN_OPTIONS, [True, True])
+    return _gradients(grad, image, grid, *_CUDNN_OPTIONS, [True, True])
 
 
 def _grid_tangent(image: Tensor, grid: Tensor, step: Tensor, options: Options) -> Tensor:

@@ -8,7 +8,7 @@ from torch.func import grad, hessian, jacfwd, jvp, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules.authoring import TORCH_RELEASE, aten
+from batchrules.authoring import aten
 from batchrules.testing import check_derivatives
 from tests.helpers import HAS_3D_BICUBIC, coords, rand
 from tests.rules.derivative_checks import (
@@ -104,8 +104,7 @@ def test_third_derivatives():
 )
 def test_entry_points_and_late_transforms(op, axes, options):
     check_derivatives(op, *inputs(axes), *options)
-    if TORCH_RELEASE >= (2, 12):  # Before, plain autograd has no second derivative of the op.
-        check_late_transforms(lambda *args: op(*args, *options), *inputs(axes))
+    check_late_transforms(lambda *args: op(*args, *options), *inputs(axes))
 
 
 def test_float32_only_entry_point():
