@@ -423,7 +423,11 @@ def tracers(example):
         return _difference(got, list(looped(*subject.batches(2))))
 
     yield "make_fx", functools.partial(attempt, lambda f, xs: make_fx(f)(*xs))
-    yield "jit", functools.partial(attempt, lambda f, xs: torch.jit.trace(f, xs, check_trace=False))
+    if hasattr(torch.jit, "trace"):  # It is gone in torch 2.16.
+        yield (
+            "jit",
+            functools.partial(attempt, functools.partial(torch.jit.trace, check_trace=False)),
+        )
 
 
 @probe

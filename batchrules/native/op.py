@@ -30,7 +30,8 @@ def serves(*tensors: Tensor, dtypes: Sequence[torch.dtype] = _FLOATS) -> bool:
     return (
         dtype in dtypes
         and all(t.dtype == dtype and t.is_cpu and custom_ops.is_ordinary(t) for t in tensors)
-        and not (layers.in_forward_mode() or torch.jit.is_tracing())
+        and not (layers.in_forward_mode() and "Jvp" in layers.derivatives(*tensors).values())
+        and not torch.jit.is_tracing()
         and isinstance(library.current(), library.Library)
     )
 

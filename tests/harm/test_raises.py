@@ -56,6 +56,7 @@ def test_vectorized_jacobian_of_the_gradient_of_a_recurrent_network():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_does_not_keep_the_example():
     a, b = torch.randn(2, 3, 4, 4)
     with with_fallback():

@@ -26,8 +26,10 @@ def rules(pattern: str) -> Iterator[Row]:
     gains: dict[str, list[tuple[float, float]]] = {}
     for name in chosen(examples, pattern):
         small, large = (_job(examples[name], n) for n in (SMALL, LARGE))
-        if Contender(small.looped).fault([]) == "raises":
-            continue  # A derivative that stock lacks: there is nothing to compare with.
+        with Contender(small.looped, with_rules=True).turn():
+            expected = small.looped()
+        if Contender(small.looped).fault(expected):
+            continue  # A derivative that stock lacks or gets wrong: there is nothing to time.
         against, pair = _stock_way(small), (_gain(small), _gain(large))
         gains.setdefault(against, []).append(pair)
         yield _row(name, against, pair)

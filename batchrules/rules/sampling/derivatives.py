@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from batchrules import native
 from batchrules.authoring import (
@@ -56,10 +57,14 @@ def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Ten
     if (options[0], image.dim()) == (BICUBIC, 5):  # Only the newer releases take this.
         rehearse(op, image[:1, :1], grid[:1, :1, :1, :1], *given)
     lacks_derivative = not _BACKWARD_HAS_DERIVATIVE and ask.plain_autograd_records(image, grid)
-    if ask.derivative_order() > 1 or "Jvp" not in ask.transforms() or lacks_derivative:
+    if ask.derivative_order(image, grid) > 1 or "Jvp" not in ask.transforms() or lacks_derivative:
         return interpolate(image, grid, *options)
-    if ask.transforms()[-1] != "Jvp":  # The call comes back here when it reaches the jvp.
+    is_innermost = ask.transforms()[-1] == "Jvp"
+    steps = [forward_ad.unpack_dual(x).tangent for x in (image, grid) if is_innermost]
+    if all(step is None for step in steps):  # The call comes back here when it reaches its jvp.
         return NotImplemented
+    if ask.derivative_order(image, grid, *steps) > 1:
+        return interpolate(image, grid, *options)
 
     def sample(image: Tensor, grid: Tensor) -> Tensor:
         if _suits_kernel(image, grid, options):
