@@ -685,6 +685,8 @@ mixed_precision rewrite native_layer_norm
 mixed_precision rewrite native_layer_norm_backward
 narrow rewrite narrow.Tensor
 one_hot rewrite one_hot
+pointwise rewrite mish
+pointwise rewrite silu
 pointwise rule _add_relu.Scalar
 pointwise rule _add_relu.Tensor
 pointwise rule _conj_physical
@@ -692,6 +694,7 @@ pointwise rule _neg_view
 pointwise rule glu_backward_jvp
 pointwise rule glu_jvp
 pointwise rule isclose
+pointwise rule mish
 pointwise rule mish_backward
 pointwise rule subtract.Scalar
 pooling rewrite max_pool2d_with_indices_backward

@@ -24,7 +24,11 @@ Mapper = Callable[[Function], Function]
 # The older vmap starts after the forward pass, so no rewrite can stand in front of it.
 WRITES_INTO_SHARED_BUFFERS = "nn.functional.linear_cross_entropy.chunked_none"
 # In plain autograd, and so in the loop that the older vmap stands for.
-_NO_TANGENT_IN_BACKWARD = ("nn.functional.huber_loss", "nn.functional.soft_margin_loss")
+_NO_TANGENT_IN_BACKWARD = (
+    "nn.functional.huber_loss",
+    "nn.functional.soft_margin_loss",
+    "grid_sampler_3d",
+)
 # In plain autograd, their half-precision results get a float32 tangent.
 _WIDENS_ITS_TANGENT = ("grid_sampler_3d", "nn.functional.grid_sample", "renorm")
 
