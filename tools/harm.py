@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import traceback
 import warnings
 
 import torch
@@ -43,3 +44,16 @@ def joinable_dims(x):
         for outer, inner in itertools.permutations(dims, 2)
         if x.stride(outer) == x.size(inner) * x.stride(inner) != 0
     }
+
+
+@contextlib.contextmanager
+def tidy_after_errors():
+    """PyTorch fails to print a tensor in some of its errors. The traceback then holds a guard,
+    which would change this thread's dispatch keys whenever it is freed."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    try:
+        yield
+    except Exception as error:
+        with torch._C._ForceDispatchKeyGuard(*keys):
+            traceback.clear_frames(error.__traceback__)
+        raise

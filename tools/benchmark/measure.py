@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import batchrules
+from tools.harm import tidy_after_errors
 from tools.memory import peak_bytes
 
 
@@ -49,7 +50,8 @@ class Contender:
         """None if the result is ``expected`` to rounding, else "raises" or "wrong"."""
         with self.turn():
             try:
-                result = self.run()
+                with tidy_after_errors():
+                    result = self.run()
             except (RuntimeError, ValueError, IndexError):
                 return "raises"
         return None if _agree(result, expected) else "wrong"

@@ -13,7 +13,7 @@ import batchrules
 from batchrules.core import kernels
 from tools.fuzz.formulas import FORMULAS, FUSED, PARTLY_FUSED
 from tools.fuzz.transforms import Vmap
-from tools.harm import joinable_dims, stock
+from tools.harm import joinable_dims, stock, tidy_after_errors
 from tools.served import served
 
 # How many times eager's own error a result may have, and how many roundings of its largest entry.
@@ -90,7 +90,7 @@ class _Trial:
             seen.clear()
             return _note_layout(layouts, y)
 
-        with served() as seen, _tidy_after_errors():
+        with served() as seen, tidy_after_errors():
             results = self.program.transformed(self.program.body(watch=watch))(*args or self.args)
         self.reached_a_rule |= any(is_ours) or bool(seen)
         return results, layouts, is_ours
@@ -158,7 +158,7 @@ class _Trial:
                 continue
             if is_ours[index] and not eager <= ours:
                 in_stock = []
-                with stock(), contextlib.suppress(Exception), _tidy_after_errors():
+                with stock(), contextlib.suppress(Exception), tidy_after_errors():
                     watch = functools.partial(_note_layout, in_stock)
                     self.program.transformed(self.program.body(watch=watch))(*self.args)
                 if len(in_stock) > index and (lost := eager & in_stock[index] - ours):
@@ -237,19 +237,6 @@ class _Trial:
                     f"{max(errors[1:]):.3g}, at a scale of {scale:.3g}"
                 )
         return None
-
-
-@contextlib.contextmanager
-def _tidy_after_errors():
-    """PyTorch fails to print a tensor in some of its errors. The traceback then holds a guard,
-    which would change this thread's dispatch keys whenever it is freed."""
-    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    try:
-        yield
-    except Exception as error:
-        with torch._C._ForceDispatchKeyGuard(*keys):
-            traceback.clear_frames(error.__traceback__)
-        raise
 
 
 def _note_layout(layouts, y):
