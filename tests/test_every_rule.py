@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from batchrules.core import registry
+from batchrules.native import library
 from batchrules.testing import check_rule
 from tests.helpers import served
 from tools import device
@@ -35,7 +36,8 @@ def test_rule_equals_the_loop_on_its_examples(op):
                 call = example.call(SMALL)
                 check_rule(call.function, *call.args, **call.kwargs)
     unreached = [str(entry) for entry in OURS[op] - seen]
-    if device.name() != "cpu":  # Some rules serve the CPU alone.
+    # Some rules serve the CPU alone, or only with the C++ kernels.
+    if device.name() != "cpu" or not isinstance(library.current(), library.Library):
         return
     assert not unreached, f"no example in tools/rule_examples reaches {unreached}"
 

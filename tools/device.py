@@ -10,6 +10,12 @@ def name() -> str:
     return torch.get_default_device().type
 
 
+def default_paused() -> contextlib.AbstractContextManager[object]:
+    """A default device is a function mode, under which ``nn`` takes none of its fast paths."""
+    is_set = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) is not None
+    return torch._C.DisableTorchFunction() if is_set else contextlib.nullcontext()
+
+
 def seed(value: int) -> None:
     """Quicker than ``torch.manual_seed``, which seeds every kind of device."""
     torch.default_generator.manual_seed(value)

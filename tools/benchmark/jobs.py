@@ -13,12 +13,19 @@ from tools.benchmark.workloads import WORKLOADS, Workload
 GROWTH = 10
 
 
+class LoopRaises(Exception):
+    """Stock PyTorch cannot run even one slice, as torch 2.11 cannot some Jacobians."""
+
+
 def contenders_for(job: Workload) -> tuple[dict[str, Contender], str | None]:
     """Those that equal the loop, which runs without the rules; and stock's fault, if any."""
     loop, stock = Contender(job.looped), Contender(job.vmapped)
     ours = Contender(job.vmapped, with_rules=True)
     with loop.turn():
-        expected = job.looped()
+        try:
+            expected = job.looped()
+        except RuntimeError as error:
+            raise LoopRaises from error
     if fault := ours.fault(expected):
         raise AssertionError(f"vmap with batchrules {fault if fault == 'raises' else 'is wrong'}")
     fault = stock.fault(expected)
@@ -29,7 +36,11 @@ def speed(pattern: str) -> Iterator[Row]:
     """Time and peak memory of each workload."""
     gains = []
     for name in chosen(WORKLOADS, pattern):
-        contenders, fault = contenders_for(WORKLOADS[name]())
+        try:
+            contenders, fault = contenders_for(WORKLOADS[name]())
+        except LoopRaises:
+            yield {"workload": name, "loop / ours": "raises"}
+            continue
         times = race(contenders)
         if not fault:
             gains.append(times["stock"] / times["ours"])

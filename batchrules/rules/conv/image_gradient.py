@@ -28,6 +28,7 @@ _MOST_GROWTH = 4
     replaces="is slower at the gradient of an input with few channels",
     when=only.batched("grad_output")
     & only.shared("weight")
+    & only.dtype("weight", torch.float32)  # oneDNN serves no float64.
     & only.large(WORTH_PYTHON, "grad_output")
     & (only.size("weight", 1, 1) | only.size("weight", 1, 2) | only.size("weight", 1, 3)),
 )

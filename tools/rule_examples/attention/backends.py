@@ -2,6 +2,7 @@ import torch
 from torch import nn
 
 from batchrules.authoring import aten
+from tools import device
 from tools.attention_stand_ins import cuda_attention
 from tools.rule_examples import Call, example, rand
 
@@ -77,7 +78,13 @@ def through_cudnn(op, n):
 
 
 def _frozen(module):
-    return module.double().eval().requires_grad_(False)
+    module.double().eval().requires_grad_(False)
+
+    def call(*args, **kwargs):
+        with device.default_paused():
+            return module(*args, **kwargs)
+
+    return call
 
 
 def _layer(n):

@@ -18,6 +18,6 @@ def forward(op, n):
 @example(aten.convolution_backward.default)
 def of_an_image(op, n):
     side = n // 2 + 2
-    image, weight = rand(1, 1, 2 * side, 2 * side), rand(4, 1, 3, 3)
+    image, weight = rand(1, 1, 2 * side, 2 * side).float(), rand(4, 1, 3, 3).float()
     options = None, [2, 2], [1, 1], [1, 1], False, [0, 0], 1, [True, False, False]
-    return Call(lambda grad: op(grad, image, weight, *options)[0], rand(1, 4, side, side))
+    return Call(lambda grad: op(grad, image, weight, *options)[0], rand(1, 4, side, side).float())
