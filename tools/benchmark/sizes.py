@@ -24,7 +24,7 @@ Layer = tuple[nn.Module, tuple[int, ...]]
 
 
 def sizes(pattern: str) -> Iterator[Row]:
-    """Stock's time over ours for one layer's per-sample gradients, if its rule took every size."""
+    """Stock's time over ours for one layer's per-sample gradients, on random shapes."""
     for name in chosen(_LAYERS, pattern):
         draw, gains = random.Random(0), collections.defaultdict(list)
         while sum(map(len, gains.values())) < _SHAPES:
@@ -36,9 +36,9 @@ def sizes(pattern: str) -> Iterator[Row]:
             job = per_sample_grads(layer, _loss, torch.randn(batch, *shape))
             always = Contender(job.vmapped, with_rules=True, context=sizes_ignored)
             if _reaches_a_rule(always):
-                is_taken = _reaches_a_rule(Contender(job.vmapped, with_rules=True))
-                times = race({"stock": Contender(job.vmapped), "ours": always}, _SECONDS_PER_TURN)
-                gains[is_taken].append(times["stock"] / times["ours"])
+                ours = Contender(job.vmapped, with_rules=True)
+                times = race({"stock": Contender(job.vmapped), "ours": ours}, _SECONDS_PER_TURN)
+                gains[_reaches_a_rule(ours)].append(times["stock"] / times["ours"])
         yield {"layer": name, "left to PyTorch": _range(gains[False]), "taken": _range(gains[True])}
 
 

@@ -10,6 +10,13 @@ from batchrules.rules.sizes import WORTH_PYTHON
 family = Family("matmul")
 
 
+# ATen's own loop, which is slow, takes slices of up to 400 elements, and BLAS the others. A tuned
+# BLAS loses little, and wins where rows are shorter than a vector. Slices that small show in
+# factors that are large beside their product.
+_IS_THIN = only.large(WORTH_PYTHON, 0, 1) & only.large(WORTH_PYTHON // 4)
+_SHORT_ROW, _TAKES_BLAS = 8, 400
+
+
 def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
     return a.dim() == 2 and a.size(1) == 1 and b.shape[:-1] == (1,)
 
@@ -18,10 +25,12 @@ def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
     aten.mm.default,
     replaces="is several times slower for a column times a row",
     with_op=True,
-    when=only.size(0, 1, 1) & only.large(WORTH_PYTHON, 0, 1) & _is_column_by_row,
+    when=only.size(0, 1, 1) & (_IS_THIN | only.large(16 * WORTH_PYTHON, 0, 1)) & _is_column_by_row,
 )
 def outer_product(op: OpOverload, a: Batched, b: Batched) -> Any:
     """The weight gradient of a linear layer that sees one row per sample."""
     if a.dtype != b.dtype or not (a.dtype.is_floating_point and a.value.is_cpu):
+        return NotImplemented
+    if b.shape[1] < _SHORT_ROW and a.shape[0] * b.shape[1] >= _TAKES_BLAS:
         return NotImplemented
     return Batched(a.move().contiguous() * b.move().contiguous())

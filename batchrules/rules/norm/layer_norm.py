@@ -16,6 +16,9 @@ from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("layer_norm")
 
+# They save only allocations, which on smaller inputs are cheap.
+_IS_LARGE = only.large(4 * WORTH_PYTHON)
+
 # What RMSNorm records on a GPU.
 family.decomposes(aten._fused_rms_norm_backward)
 
@@ -24,7 +27,7 @@ family.decomposes(aten._fused_rms_norm_backward)
     aten.native_layer_norm,
     replaces="is slower: it allocates a tensor for each step around the kernel",
     with_op=True,
-    when=only.batched("weight") & only.large(WORTH_PYTHON),
+    when=only.batched("weight") & _IS_LARGE,
 )
 def layer_norm(
     op: OpOverload,
@@ -46,7 +49,7 @@ def layer_norm(
 @family.rule(
     aten.native_layer_norm_backward,
     replaces="is slower: it allocates a tensor for each step around the kernel",
-    when=only.large(WORTH_PYTHON),
+    when=_IS_LARGE,
 )
 def layer_norm_backward(
     grad: Batched,
