@@ -60,7 +60,8 @@ def grid_sample(op: OpOverload, image: Tensor, grid: Tensor, *given: Any) -> Ten
     if ask.derivative_order(image, grid) > 1 or "Jvp" not in ask.transforms() or lacks_derivative:
         return interpolate(image, grid, *options)
     is_innermost = ask.transforms()[-1] == "Jvp"
-    steps = [forward_ad.unpack_dual(x).tangent for x in (image, grid) if is_innermost]
+    # A compiled graph enters the one dual level without telling Python.
+    steps = [forward_ad.unpack_dual(x, level=0).tangent for x in (image, grid) if is_innermost]
     if all(step is None for step in steps):  # The call comes back here when it reaches its jvp.
         return NotImplemented
     if ask.derivative_order(image, grid, *steps) > 1:
