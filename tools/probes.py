@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from batchrules import loop
 from batchrules.authoring import peel
 from tools import device
-from tools.harm import joinable_dims, stock, with_fallback
+from tools.harm import joinable_dims, stock, tidy_after_errors, with_fallback
 from tools.memory import peak_bytes
 from tools.op_info.samples import Sample
 from tools.rule_examples import SMALL
@@ -70,7 +70,8 @@ def _findings(example, name, only=None):
             continue
         device.seed(0)
         try:
-            found[variant] = attempt()
+            with tidy_after_errors():
+                found[variant] = attempt()
         except (*_ERRORS, NoReference) as error:
             found[variant] = error
     return {variant: problem for variant, problem in found.items() if problem}
@@ -79,7 +80,8 @@ def _findings(example, name, only=None):
 @contextlib.contextmanager
 def _reference():
     try:
-        yield
+        with tidy_after_errors():
+            yield
     except _ERRORS as error:
         raise NoReference from error
 
