@@ -70,4 +70,5 @@ if __name__ == "__main__":
             "model": dp_sgd.train(steps=3).state_dict(),
         }
     torch.save(seen, Path(sys.argv[1]) / f"{rank}.pt")
+    dist.barrier()  # A gloo thread that frees our last tensor while Python exits would abort it.
     dist.destroy_process_group()
