@@ -74,4 +74,5 @@ if __name__ == "__main__":
     with batchrules.strict():
         train()
     if dist.is_initialized():
+        dist.barrier()  # Else a gloo thread may free a tensor while Python exits, and abort it.
         dist.destroy_process_group()
