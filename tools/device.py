@@ -13,7 +13,7 @@ def name() -> str:
 def default_paused() -> contextlib.AbstractContextManager[object]:
     """A default device is a function mode, under which ``nn`` takes none of its fast paths."""
     is_set = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) is not None
-    return torch._C.DisableTorchFunction() if is_set else contextlib.nullcontext()
+    return torch.overrides._pop_mode_temporarily() if is_set else contextlib.nullcontext()
 
 
 def seed(value: int) -> None:
