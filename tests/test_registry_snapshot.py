@@ -239,6 +239,7 @@ collectives rule c10d::allreduce_
 collectives rule c10d::broadcast_
 conv_tbc rewrite conv_tbc
 conv_tbc rewrite conv_tbc_backward
+convolution rule convolution
 convolution rule convolution_backward
 copies rewrite fill_.Tensor
 copies rule _conj_copy
@@ -701,6 +702,8 @@ pooling rewrite max_pool2d_with_indices_backward
 pooling rewrite max_pool3d_with_indices_backward
 pooling rewrite max_unpool2d
 pooling rewrite max_unpool3d
+pooling rule avg_pool2d
+pooling rule avg_pool2d_backward
 pooling rule fractional_max_pool2d
 pooling rule fractional_max_pool2d_backward
 pooling rule fractional_max_pool3d

@@ -82,6 +82,11 @@ def transform_bits(*kinds: str) -> int:
     return sum(1 << known[kind].value for kind in set(kinds))
 
 
+def cpu_bit() -> int:
+    """In a tensor's dispatch keys."""
+    return _bits("CPU") & ~_bits("CUDA")
+
+
 def code_of(value: Any) -> int:
     """The number that stands for a dtype, a memory format or an integer in C++."""
     if isinstance(value, torch.dtype | torch.memory_format):

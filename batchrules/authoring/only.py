@@ -20,6 +20,7 @@ __all__ = [
     "autocast",
     "batched",
     "beyond_one_reverse_pass",
+    "cpu",
     "dtype",
     "empty",
     "equal",
@@ -128,6 +129,10 @@ def requires_grad(*arguments: Slot) -> Condition:
 
 def dtype(argument: Slot, *dtypes: torch.dtype) -> Condition:
     return _of_tensor("dtype", [argument], lambda x: x.dtype in dtypes, dtypes)
+
+
+def cpu(argument: Slot) -> Condition:
+    return _of_tensor("keyed", [argument], lambda x: x.is_cpu, [binary.cpu_bit()])
 
 
 def strided(argument: Slot) -> Condition:

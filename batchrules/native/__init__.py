@@ -2,24 +2,31 @@
 
 from batchrules.native import (
     affine_grid,
+    attention,
+    convolution,
     distance,
     elementwise,
     extremes,
+    pooling,
     recurrent,
     rows,
     sampling,
     statistics,
     windows,
 )
-from batchrules.native.library import disabled, status
+from batchrules.native.library import disabled, lanes, status
 from batchrules.native.op import serves, serves_directly
 
 __all__ = [
     "affine_grid",
+    "attention",
+    "convolution",
     "disabled",
     "distance",
     "elementwise",
     "extremes",
+    "lanes",
+    "pooling",
     "recurrent",
     "rows",
     "sampling",

@@ -21,6 +21,8 @@ SWITCH = "BATCHRULES_NATIVE"
 # For builds that live outside the package, such as one with sanitizers.
 DIRECTORY = "BATCHRULES_NATIVE_DIR"
 
+_LANES = {"avx512": 16, "avx2": 8}
+
 Argument = Tensor | list[Tensor] | tuple[int, ...] | float
 
 
@@ -112,6 +114,12 @@ def using(library: Library | Unavailable) -> Iterator[None]:
 def disabled() -> contextlib.AbstractContextManager[None]:
     """Leave this thread's calls to the Python rules."""
     return using(Unavailable("the C++ kernels are off in this thread"))
+
+
+def lanes() -> int:
+    """The floats in a vector of the build in use, for choices that were measured by it. Else 0."""
+    library = current()
+    return _LANES.get(library.instruction_set, 0) if isinstance(library, Library) else 0
 
 
 def status() -> str:

@@ -133,5 +133,13 @@ def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def batch_of(*tensors: Tensor) -> int:
+    """The size that their first dims broadcast to."""
+    sizes = {tensor.size(0) for tensor in tensors} - {1}
+    if len(sizes) > 1:
+        raise RuntimeError(f"expected batches that broadcast, but got sizes {sorted(sizes)}")
+    return sizes.pop() if sizes else 1
+
+
 def _tensors(args: Sequence[Any]) -> list[Tensor]:
     return [arg for arg in args if isinstance(arg, Tensor)]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batchrules.core.ops import aten
@@ -19,7 +20,11 @@ _LONGEST_SIDE = 2**24
 
 # Reading vectors of channels breaks even here, with the copy that lays them out. In 3-d that copy
 # gains nothing. ``python -m tools.benchmark --sampling`` is the sweep.
-WIDE_CHANNELS, _POINTS_PER_PIXEL = 16, 2
+_WIDE_CHANNELS, _POINTS_PER_PIXEL = 16, 2
+
+# Three or four channels are read as one run, from a copy that pads each pixel to four. That takes
+# this many points to a pixel, and in all. Kept in step with ``cpp/tile.h``.
+_PACKED_CHANNELS, _POINTS_PER_PACKED_PIXEL, _MANY_POINTS = (3, 4), 4, 1 << 16
 
 # Up to here, slices that share both the image and the grid share the derivatives too. Kept in step
 # with ``cpp/grid_sample.cpp``.
@@ -39,13 +44,26 @@ def reads_by_channels(image: Tensor, grid: Tensor) -> bool:
     channels = image.size(-axes - 1)
     if not all(isinstance(size, int) for size in (*image.shape, *grid.shape)):
         return False  # One traced graph has to serve all sizes.
-    if channels < WIDE_CHANNELS or image.stride(-axes - 1) == 1:
-        return channels >= WIDE_CHANNELS
+    if channels < _WIDE_CHANNELS or image.stride(-axes - 1) == 1:
+        return channels >= _WIDE_CHANNELS
     if axes == 3:
         return False
-    images, grids = image.shape[: -axes - 1], grid.shape[: -axes - 1]
-    points = math.prod((*map(max, images, grids), *grid.shape[-axes - 1 : -1]))
-    return points * channels >= _POINTS_PER_PIXEL * image.numel()
+    return _points(image, grid) * channels >= _POINTS_PER_PIXEL * image.numel()
+
+
+def reads_packed(image: Tensor, grid: Tensor) -> bool:
+    """Whether the image has a colour's channels, and is read enough to be worth packing."""
+    if not all(isinstance(size, int) for size in (*image.shape, *grid.shape)):
+        return False
+    if grid.size(-1) != 2 or image.size(-3) not in _PACKED_CHANNELS or image.size(-1) < 2:
+        return False
+    pixels = image.numel() // image.size(-3)
+    return _points(image, grid) >= max(_POINTS_PER_PACKED_PIXEL * pixels, _MANY_POINTS)
+
+
+def _points(image: Tensor, grid: Tensor) -> int:
+    first = -grid.size(-1) - 1
+    return math.prod((*map(max, image.shape[:first], grid.shape[:first]), *grid.shape[first:-1]))
 
 
 class _SamplingOp(Op):
@@ -207,6 +225,9 @@ def _aten_gradient(which: int, grad: Tensor, image: Tensor, grid: Tensor, *optio
 def _laid_out(image: Tensor, grid: Tensor) -> Tensor:
     """The image, with its channels last in memory where that pays."""
     axes = grid.size(-1)
+    if reads_packed(image, grid):
+        colours = image.unbind(-3)
+        return torch.stack((*colours, colours[0])[: max(_PACKED_CHANNELS)], -1).movedim(-1, -3)
     if image.stride(-axes - 1) == 1 or not reads_by_channels(image, grid):
         return image
     planes = image.flatten(-axes)

@@ -39,6 +39,7 @@ CONDITIONS = {
     "batched": only.batched("b", "more"),
     "batched beyond": only.batched("a", beyond="b"),
     "beyond_one_reverse_pass": only.beyond_one_reverse_pass,
+    "cpu": only.cpu("b"),
     "dtype": only.dtype("more", torch.bool, torch.bfloat16),
     "empty": only.empty,
     "equal bool": only.equal("flag", True),

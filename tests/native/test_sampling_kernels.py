@@ -1,12 +1,14 @@
 """The sampling kernels equal ATen's, on every build, at odd sizes and strides."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from batchrules.authoring import aten
+from batchrules.native import sampling
 from batchrules.native.sampling import grid_gradient, grid_sample, grid_tangent, image_gradient
 from tests.helpers import coords
 from tests.native.helpers import (
@@ -56,6 +58,21 @@ def points_on_each_axis(values, axes, dtype):
     grid = torch.full((axes, len(values), axes), 0.3, dtype=dtype)
     grid.diagonal(0, 0, 2).copy_(torch.tensor(values, dtype=dtype)[:, None])
     return grid.view(1, *[1] * (axes - 1), -1, axes)
+
+
+@on_every_build
+def test_packed_channels(axes, padding, align_corners, dtype):
+    """Every image that can be is packed, and a stray read of a pixel would show its NaN."""
+    with mock.patch.multiple(sampling, _POINTS_PER_PACKED_PIXEL=0, _MANY_POINTS=0):
+        for rng in seeded(4):
+            image_dims, grid_dims = leading_dims(rng, 2)
+            pixels = [rng.choice([1, 2, 9]) for _ in range(axes - 1)] + [rng.choice([2, 3, 9])]
+            points = [1] * (axes - 1) + [rng.choice([1, 17, 47, 300])]
+            image = torch.randn(*image_dims, 2, rng.choice([3, 4]), *pixels, dtype=dtype)
+            image.view(-1)[rng.randrange(image.numel())] = math.nan
+            grid = coords(*grid_dims, 2, *points, axes, dtype=dtype)
+            assert sampling.reads_packed(image, grid) == (axes == 2)
+            check(image, grid, padding, align_corners, lay_out=lambda t, rng=rng: relaid(t, rng))
 
 
 @on_every_build

@@ -103,6 +103,53 @@ def _image_gradient(draw: random.Random) -> Workload | None:
     )
 
 
+def _narrow_convolution(draw: random.Random) -> Workload | None:
+    axes, batch = draw.choice([1, 2, 2, 2]), between(draw, 2, 7)
+    inputs, outputs = (draw.choice([between(draw, 0, 7), 2 ** draw.randint(0, 6), 3]) for _ in "io")
+    size, step = draw.choice([1, 3, 3, 3, 5, 7]), draw.choice([1, 1, 1, 2])
+    side = max(size, between(draw, 6, 14, axes))
+    pixels = batch * side**axes
+    if pixels * max(inputs, outputs) > _MOST_ELEMENTS:
+        return None
+    if pixels * (size / step) ** axes * inputs * outputs > _MOST_PRODUCTS / 2:
+        return None
+    window = [step], [draw.choice([0, size // 2])], [1], False, [0], 1
+    x, weight = (
+        torch.randn(batch, 1, inputs, *[side] * axes),
+        torch.randn(outputs, inputs, *[size] * axes),
+    )
+    forward = Workload(lambda x: aten.convolution(x, weight, None, *window), (x,), (0,))
+    wanted = draw.choice([None, [False, True, False], [True, True, False]])
+
+    def backward(cotangent: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+        found = aten.convolution_backward(cotangent, x, weight, None, *window, wanted)
+        return [gradient for gradient in found if gradient is not None]
+
+    return Workload(backward, (forward.vmapped(), x), (0, 0)) if wanted else forward
+
+
+def _average_pooling(draw: random.Random) -> Workload | None:
+    batch, channels, blocks = (between(draw, *bits) for bits in ((1, 7), (0, 8), (0, 6)))
+    size = draw.choice([2, 2, 2, 3, 4, 8])
+    shape = batch, 1, channels, blocks * size, blocks * size
+    if torch.Size(shape).numel() > _MOST_ELEMENTS:
+        return None
+    pool = functools.partial(F.avg_pool2d, kernel_size=size)
+    return Workload(draw.choice([pool, grad(lambda x: pool(x).sum())]), (torch.randn(shape),), (0,))
+
+
+def _attention(draw: random.Random) -> Workload | None:
+    batch, heads, length = (between(draw, *bits) for bits in ((0, 7), (0, 4), (2, 8)))
+    keys, features = draw.choice([length, length, between(draw, 0, 8)]), 2 ** draw.randint(3, 7)
+    if batch * heads * (length + 16) * (keys + 16) * features > _MOST_PRODUCTS / 8:
+        return None
+    options = draw.choice([{}, {"is_causal": True}, {"attn_mask": torch.rand(1, 1, 1, keys) < 0.9}])
+    attend = functools.partial(F.scaled_dot_product_attention, **options)
+    args = (torch.randn(batch, 1, n, heads, features).transpose(2, 3) for n in (length, keys, keys))
+    of_sum = grad(lambda *xs: attend(*xs).square().sum(), (0, 1, 2))
+    return Workload(draw.choice([attend, of_sum]), tuple(args), (0, 0, 0))
+
+
 def _unfold(draw: random.Random) -> Workload | None:
     shape = [between(draw, 0, 8) for _ in range(draw.randint(2, 4))]
     dim, size = draw.randrange(len(shape) - 1), between(draw, 1, 7)
@@ -139,6 +186,9 @@ _JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
     "cdist by a product": _euclidean,
     "Jacobian of a warp": _warp_jacobian,
     "gradient of a convolution's image": _image_gradient,
+    "narrow convolution": _narrow_convolution,
+    "average pooling": _average_pooling,
+    "short attention": _attention,
     "unfold_backward": _unfold,
     "max along a dim": _extreme,
     "scatter of rows": _scatter_rows,

@@ -18,14 +18,7 @@ int euclidean(ThreadPool pool, View<T> out, View<const T> x1, View<const T> x2) 
     const T* points[kBlockRows];
     T norms[kBlockRows];
     find_rows(block, batch, x1, points);
-    for (int i = 0; i < block.count; ++i) {
-      V total{};
-      for (int64_t k = 0; k < features; k += kLanes<T>) {
-        const V x = load(points[i] + k, features - k);
-        total = muladd(x, x, total);
-      }
-      norms[i] = reduce(total, plus);
-    }
+    for (int i = 0; i < block.count; ++i) norms[i] = dot(points[i], points[i], features);
     const Matrix<const T> others{block.right, 1, x2.stride(-2)};
     alignas(kVectorBytes) T strip[kMostFeatures * kStripColumns<T>], more_norms[kStripColumns<T>];
     for (int64_t j = 0; j < columns; j += kStripColumns<T>) {

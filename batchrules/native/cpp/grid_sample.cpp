@@ -68,6 +68,18 @@ int sample(ThreadPool pool, View<T> out, View<const T> image, View<const T> grid
       for (int k = 0; k < left; ++k) store(samples + (c + k) * points + i, square[k], points - i);
     });
   };
+  auto by_runs = [&](Tile<T, D>& tile, int64_t slice, int64_t first) __attribute__((flatten)) {
+    T* samples = out.at(batch, 0) + slice * channels * points + first;
+    auto write = [&](int v, int c, const Interpolated<T, D>& here) {
+      T* to = samples + c * points + v * kLanes<T>;
+      prefetch(to + tile.count(), kLanes<T>);
+      store(to, here.value, tile.count() - v * kLanes<T>);
+    };
+    tile.interpolate_packed(image.at(batch, slice), channels, write, [](int) {});
+  };
+  if (is_packed<D>(image)) {
+    return for_each_tile<T, D>(pool, batch, image, grid, sampling, Pass::kForward, by_runs);
+  }
   return has_channels_last<D>(image)
              ? for_each_tile<T, D>(pool, batch, image, grid, sampling, Pass::kForward, by_channels)
              : for_each_tile<T, D>(pool, batch, image, grid, sampling, Pass::kForward, by_points);
@@ -129,6 +141,75 @@ int shared_grid_gradient(ThreadPool pool, View<T> out, View<const T> grad, View<
   return parallel_for(pool, batch.count() * tiles, cost, run);
 }
 
+// A tile's cotangents, and for each of its points the sum over the channels of cotangent times
+// derivative. Each `by_` method finds those sums from one layout of the image.
+template <class T, int D>
+struct TileGradient {
+  using V = Vec<T>;
+
+  V cotangents(int64_t c, int v) const {
+    const int i = v * kLanes<T>;
+    const Strided<const T> channel{grads + c * grad.stride(-2), grad.stride(-1)};
+    prefetch(channel.data + tile.count() + i, kLanes<T>);
+    return load(channel + i, tile.count() - i);
+  }
+
+  void finish(int axis, int v, V sum) {
+    store(totals[axis] + v * kLanes<T>, tile.to_coordinate(sum, v, axis));
+  }
+
+  void by_points(const T* pixels, int64_t plane) {
+    for (int64_t c = 0; c < channels; ++c) {
+      tile.gather(pixels + c * plane);
+      for (int v = 0; v < tile.vectors(); ++v) {
+        const V weight = cotangents(c, v);
+        const Interpolated<T, D> here = tile.interpolate(v);
+        for (int axis = 0; axis < D; ++axis) {
+          T* total = totals[axis] + v * kLanes<T>;
+          const V sum = muladd(weight, here.derivative[axis], c == 0 ? V{} : load(total));
+          c + 1 < channels ? store(total, sum) : finish(axis, v, sum);
+        }
+      }
+    }
+  }
+
+  void by_channels(const T* pixels) {
+    V sums[D][kLanes<T>] = {};
+    for_each_square(tile, channels, [&](const auto& boxes, int v, int64_t c, int64_t left) {
+      V square[kLanes<T>];
+      for (int k = 0; k < kLanes<T>; ++k) square[k] = k < left ? cotangents(c + k, v) : V{};
+      transpose(square);
+      for (int i = 0; i < kLanes<T>; ++i) {
+        const Interpolated<T, D> here = boxes.interpolate(pixels + c, left, i);
+        for (int axis = 0; axis < D; ++axis) {
+          sums[axis][i] = muladd(square[i], here.derivative[axis], c > 0 ? sums[axis][i] : V{});
+        }
+      }
+      if (c + left < channels) return;
+      for (int axis = 0; axis < D; ++axis) finish(axis, v, sum_each(sums[axis]));
+    });
+  }
+
+  void by_runs(const T* pixels) {
+    V sums[D] = {};
+    auto add = [&](int v, int c, const Interpolated<T, D>& here) {
+      const V weight = cotangents(c, v);
+      for (int axis = 0; axis < D; ++axis) {
+        sums[axis] = muladd(weight, here.derivative[axis], sums[axis]);
+      }
+    };
+    tile.interpolate_packed(pixels, channels, add, [&](int v) {
+      for (int axis = 0; axis < D; ++axis) finish(axis, v, std::exchange(sums[axis], V{}));
+    });
+  }
+
+  Tile<T, D>& tile;
+  View<const T> grad;
+  const T* grads;
+  int64_t channels;
+  T (&totals)[D][kTilePoints];
+};
+
 template <class T, int D>
 int grid_gradient(ThreadPool pool, View<T> out, View<const T> grad, View<const T> image,
                   View<const T> grid, Sampling sampling) {
@@ -139,47 +220,15 @@ int grid_gradient(ThreadPool pool, View<T> out, View<const T> grad, View<const T
     return shared_grid_gradient<T, D>(pool, out, grad, image, grid, sampling, sharing);
   }
   auto run = [&](Tile<T, D>& tile, int64_t slice, int64_t first) __attribute__((flatten)) {
-    const T *pixels = image.at(batch, slice), *grads = grad.at(batch, slice);
-    auto grads_of = [&](int64_t c, int v) {
-      const int64_t i = first + v * kLanes<T>;
-      return load(Strided<const T>{grads + c * grad.stride(-2), grad.stride(-1)} + i, points - i);
-    };
-    // For each point, the sum over the channels of gradient times derivative.
     alignas(kVectorBytes) T totals[D][kTilePoints];
-    auto add = [&](int axis, int v, Vec<T> factor, Vec<T> term, bool is_first, bool is_last) {
-      T* total = totals[axis] + v * kLanes<T>;
-      const Vec<T> sum = muladd(factor, term, is_first ? Vec<T>{} : load(total));
-      store(total, is_last ? tile.to_coordinate(sum, v, axis) : sum);
-    };
-    if (has_channels_last<D>(image)) {
-      Vec<T> sums[D][kLanes<T>] = {};
-      for_each_square(tile, channels, [&](const auto& boxes, int v, int64_t c, int64_t left) {
-        Vec<T> square[kLanes<T>];
-        for (int k = 0; k < kLanes<T>; ++k) square[k] = k < left ? grads_of(c + k, v) : Vec<T>{};
-        transpose(square);
-        for (int i = 0; i < kLanes<T>; ++i) {
-          const Interpolated<T, D> here = boxes.interpolate(pixels + c, left, i);
-          for (int axis = 0; axis < D; ++axis) {
-            Vec<T>& sum = sums[axis][i];
-            sum = muladd(square[i], here.derivative[axis], c > 0 ? sum : Vec<T>{});
-          }
-        }
-        if (c + left < channels) return;
-        for (int axis = 0; axis < D; ++axis) {
-          add(axis, v, splat(T(1)), sum_each(sums[axis]), true, true);
-        }
-      });
+    const T *pixels = image.at(batch, slice), *grads = grad.at(batch, slice);
+    TileGradient<T, D> gradient{tile, grad, grads + first * grad.stride(-1), channels, totals};
+    if (is_packed<D>(image)) {
+      gradient.by_runs(pixels);
+    } else if (has_channels_last<D>(image)) {
+      gradient.by_channels(pixels);
     } else {
-      for (int64_t c = 0; c < channels; ++c) {
-        tile.gather(pixels + c * image.stride(-D - 1));
-        for (int v = 0; v < tile.vectors(); ++v) {
-          const Vec<T> weight = grads_of(c, v);
-          const Interpolated<T, D> here = tile.interpolate(v);
-          for (int axis = 0; axis < D; ++axis) {
-            add(axis, v, weight, here.derivative[axis], c == 0, c + 1 == channels);
-          }
-        }
-      }
+      gradient.by_points(pixels, image.stride(-D - 1));
     }
     write_coordinates(out.at(batch, 0) + (slice * points + first) * D, tile.count(), totals);
   };

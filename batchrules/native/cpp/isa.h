@@ -52,6 +52,11 @@ inline Vec<double> muladd(Vec<double> a, Vec<double> b, Vec<double> c) {
   return _mm512_fmadd_pd(a, b, c);
 }
 
+inline Vec<float> floor(Vec<float> x) { return _mm512_maskz_roundscale_ps(-1, x, _MM_FROUND_FLOOR); }
+inline Vec<double> floor(Vec<double> x) {
+  return _mm512_maskz_roundscale_pd(-1, x, _MM_FROUND_FLOOR);
+}
+
 inline unsigned first_lanes(int n) { return (1u << n) - 1; }
 inline Vec<float> load_few(const float* p, int n) {
   return _mm512_maskz_loadu_ps(first_lanes(n), p);
@@ -74,6 +79,9 @@ inline Vec<float> muladd(Vec<float> a, Vec<float> b, Vec<float> c) {
 inline Vec<double> muladd(Vec<double> a, Vec<double> b, Vec<double> c) {
   return _mm256_fmadd_pd(a, b, c);
 }
+
+inline Vec<float> floor(Vec<float> x) { return _mm256_floor_ps(x); }
+inline Vec<double> floor(Vec<double> x) { return _mm256_floor_pd(x); }
 
 inline __m256i first_words(int n) { return __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < n); }
 inline Vec<float> load_few(const float* p, int n) { return _mm256_maskload_ps(p, first_words(n)); }

@@ -26,7 +26,17 @@ struct Matrix {
 
   Strided<T> row(int64_t i) const { return {data + i * row_stride, column_stride}; }
   Matrix from(int64_t i, int64_t j) const { return {&row(i)[j], row_stride, column_stride}; }
+  Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
+
+template <class T>
+T dot(const T* a, const T* b, int64_t count) {
+  Vec<T> total{};
+  for (int64_t k = 0; k < count; k += kLanes<T>) {
+    total = muladd(load(a + k, count - k), load(b + k, count - k), total);
+  }
+  return reduce(total, plus);
+}
 
 // Lays out the first strip of `b`, of which `columns` are left. Spare lanes hold any number.
 template <class T>
@@ -58,7 +68,7 @@ template <class T>
 template <int Rows, int Vectors, class T, class Row, class Use>
 [[gnu::always_inline]] inline void multiply_tile(Row row, int64_t first, int64_t depth,
                                                  const T* strip, Use use) {
-  const T* left[Rows];
+  decltype(row(first)) left[Rows];
   Vec<T> sums[Rows][Vectors];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
@@ -83,7 +93,7 @@ template <int Rows, int Vectors, class T, class Row, class Use>
   }
 }
 
-// Multiplies dense rows by a strip, of which `columns` matter. Row i starts at `row(i)`.
+// Multiplies rows by a strip, of which `columns` matter. `row(i)` is a pointer or a `Strided`.
 // Hands each vector of the product to `use(i, first column, vector)`.
 template <class T, class Row, class Use>
 [[gnu::noinline]] void multiply_strip(Row row, int64_t rows, int64_t depth, const T* strip,

@@ -77,6 +77,15 @@ void add_to(T* p, Vec<T> v, int64_t n) {
   }
 }
 
+// Starts to bring `count` elements into the cache. They need not exist.
+template <class T>
+void prefetch(const T* first, int64_t count) {
+  constexpr uintptr_t kLineBytes = 64;
+  for (uintptr_t at = 0; at < count * sizeof(T); at += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + at));
+  }
+}
+
 template <class V>
 V lane_numbers() {
   V v{};
@@ -119,6 +128,7 @@ V sqrt(V x) {
   return x;
 }
 
+// For the instruction sets that have none in isa.h.
 template <class V>
 V floor(V x) {
   // Numbers this large have no fraction, so adding it and taking it away rounds.
@@ -186,6 +196,31 @@ constexpr int every_other(int lane) {
 template <int First, class T>
 Vec<T> load_every_other(const T* p) {
   return shuffle<every_other<First>>(load(p), load(p + kLanes<T>));
+}
+
+// The even and the odd elements of two vectors, or of the `n` elements that are left.
+template <class T>
+std::pair<Vec<T>, Vec<T>> load_pairs(const T* p, int64_t n) {
+  const Vec<T> low = load(p, n), high = n > kLanes<T> ? load(p + kLanes<T>, n - kLanes<T>) : low;
+  return {shuffle<every_other<0>>(low, high), shuffle<every_other<1>>(low, high)};
+}
+
+// The columns of a dense matrix that has a row for each lane. Their count is a power of two.
+template <class T, int Count>
+void load_columns(const T* matrix, Vec<T> (&columns)[Count]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Count; ++i) columns[i] = load(matrix + i * kLanes<T>);
+#pragma GCC unroll 4
+  for (int sorted = 1; sorted < Count; sorted *= 2) {
+    Vec<T> next[Count];
+#pragma GCC unroll 8
+    for (int i = 0; i < Count / 2; ++i) {
+      next[i] = shuffle<every_other<0>>(columns[2 * i], columns[2 * i + 1]);
+      next[Count / 2 + i] = shuffle<every_other<1>>(columns[2 * i], columns[2 * i + 1]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i) columns[i] = next[i];
+  }
 }
 
 // Cuts both vectors into runs of `Width`, and takes every other run from each in turn.

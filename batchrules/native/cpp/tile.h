@@ -12,6 +12,16 @@ namespace batchrules {
 
 constexpr int kTilePoints = 256;
 
+// With a pixel's channels side by side and padded to `kPacked`, a row of a box is one run of
+// memory. Kept in step with sampling.py.
+constexpr int kPacked = 4, kRun = 2 * kPacked;
+
+template <int D, class T>
+bool is_packed(View<const T> image) {
+  return D == 2 && image.size(-D - 1) == kPacked && image.stride(-D - 1) == 1 &&
+         image.size(-1) > 1 && image.stride(-1) == kPacked;
+}
+
 template <class T, int D>
 class Tile {
   using V = Vec<T>;
@@ -44,6 +54,7 @@ class Tile {
     for (int axis = 0; axis < D; ++axis) {
       const Axis<T, D> along(sizes_[axis], sampling_, pass_);
       for (int i = 0; i < padded; i += kLanes<T>) {
+        prefetch(slice + (first + count_) * D + axis * padded + i, kLanes<T>);  // If it is dense.
         V coordinates = load(values[axis] + i, count_ - i);
         store(values[axis] + i, along.locate(coordinates, windows_[i / kLanes<T>][axis]));
       }
@@ -81,6 +92,42 @@ class Tile {
     };
     auto weight = [&](int axis, int side) { return windows_[v][axis].weight[side]; };
     return blend_box<T, D>(pixel, weight);
+  }
+
+  // Both steps for an image that `is_packed`. For each vector of points it calls
+  // `use(v, channel, interpolated)` with the first `channels`, and then `finish(v)`.
+  template <class Use, class Finish>
+  void interpolate_packed(const T* __restrict image, int64_t channels, Use use,
+                          Finish finish) const {
+    // The copying runs ahead, so that its misses of the cache overlap with the arithmetic.
+    constexpr int kAhead = 2, kSlots = 4;
+    alignas(kVectorBytes) T runs[kSlots][kRows][kLanes<T> * kRun];
+    const auto rows = row_offsets_;
+    for (int v = -kAhead; v < vectors(); ++v) {
+      if (const int next = v + kAhead; next < vectors()) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes<T>; ++i) {
+          const T* box = image + offsets_[next * kLanes<T> + i];
+          for (int row = 0; row < kRows; ++row) {
+            std::memcpy(runs[next % kSlots][row] + i * kRun, box + rows[row], kRun * sizeof(T));
+          }
+        }
+      }
+      if (v < 0) continue;
+      V values[kRows][kRun];
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) load_columns(runs[v % kSlots][row], values[row]);
+      auto weight = [&](int axis, int side) { return windows_[v][axis].weight[side]; };
+#pragma GCC unroll 4
+      for (int c = 0; c < kPacked; ++c) {
+        if (c == channels) break;
+        auto pixel = [&](int corner) {
+          return only_if_used(values[corner / 2][corner % 2 * kPacked + c], v, corner);
+        };
+        use(v, c, blend_box<T, D>(pixel, weight));
+      }
+      finish(v);
+    }
   }
 
   // Those of the v-th vector of points.

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules import native
 from batchrules.authoring import Batched, Family, aten, only, per_sample
 from batchrules.rules.sizes import WORTH_PYTHON
 
@@ -42,6 +43,19 @@ class Window(NamedTuple):
         size = weight.shape[2:]
         return Window(size, *(each * len(size) if len(each) == 1 else each for each in options))
 
+    def places(self, sides: Sequence[int]) -> tuple[int, ...]:
+        return native.convolution.places(sides, self.size, self[1:])
+
+    def fits(self, x: Batched, weight: Batched) -> bool:
+        """Whether these make a convolution of one group, with nothing empty."""
+        return (
+            all(len(values) == x.ndim - 2 for values in self)
+            and min(self.padding) >= 0
+            and min(*self.stride, *self.dilation, *x.shape, *weight.shape) > 0
+            and x.shape[1] == weight.shape[1]
+            and min(self.places(x.shape[2:])) > 0
+        )
+
 
 # From a cotangent and an input, both (batch, images, channels, *axes), to the weight's gradients.
 Method = Callable[[Tensor, Tensor, Window], Tensor]
@@ -50,7 +64,8 @@ Method = Callable[[Tensor, Tensor, Window], Tensor]
 @family.rule(
     aten.convolution_backward.default,
     replaces="is slower at the weight's gradient for few patches or odd channel counts",
-    when=only.batched("grad_output")
+    when=only.cpu("input")
+    & only.batched("grad_output")
     & only.batched("input")
     & (only.large(WORTH_PYTHON) | only.large(2 * WORTH_PYTHON, "weight")),
 )
@@ -69,7 +84,7 @@ def convolution_backward(
 ) -> Any:
     if not output_mask[1] or transposed or groups != 1 or not _are_plain(grad, x, weight):
         return NotImplemented
-    axes, window = weight.ndim - 2, Window.of(weight, stride, padding, dilation)
+    window = Window.of(weight, stride, padding, dilation)
     method = choose(grad, x, weight, window)
     if method is None:
         return NotImplemented
@@ -80,8 +95,12 @@ def convolution_backward(
         only_x = [True, False, False]
         x_grad = per_sample(aten.convolution_backward, grad, x, weight, *options, only_x)[0]
     if output_mask[2]:
-        bias_grad = Batched(grad.move().sum([1, *range(3, 3 + axes)]))
+        bias_grad = bias_gradient(grad)
     return x_grad, weight_grad, bias_grad
+
+
+def bias_gradient(grad: Batched) -> Batched:
+    return Batched(grad.move().sum([1, *range(3, grad.ndim + 1)]))
 
 
 def choose(grad: Batched, x: Batched, weight: Batched, window: Window) -> Method | None:

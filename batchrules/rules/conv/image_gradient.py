@@ -26,7 +26,8 @@ _MOST_GROWTH = 4
 @family.rule(
     aten.convolution_backward.default,
     replaces="is slower at the gradient of an input with few channels",
-    when=only.batched("grad_output")
+    when=only.cpu("input")
+    & only.batched("grad_output")
     & only.shared("weight")
     & only.dtype("weight", torch.float32)  # oneDNN serves no float64.
     & only.large(WORTH_PYTHON, "grad_output")
@@ -69,16 +70,9 @@ def _by_patches(grad: Tensor, shape: torch.Size, weight: Tensor, window: Window)
 
 def _fit(grad: Batched, x: Batched, weight: Batched, window: Window) -> bool:
     """Whether these are the sizes of a convolution, in the usual layout. ATen takes the rest."""
-    if any(len(values) != x.ndim - 2 for values in window) or min(window.padding) < 0:
-        return False
-    if min(*window.stride, *window.dilation, *grad.shape, *x.shape, *window.size) < 1:
-        return False
-    places = (
-        (side + 2 * margin - gap * (size - 1) - 1) // step + 1
-        for side, size, step, margin, gap in zip(x.shape[2:], *window, strict=True)
-    )
     return (
-        (grad.shape, x.shape[1]) == ((x.shape[0], weight.shape[0], *places), weight.shape[1])
+        window.fits(x, weight)
+        and grad.shape == (x.shape[0], weight.shape[0], *window.places(x.shape[2:]))
         and x.move()[0].is_contiguous()
         and weight.value.is_contiguous()
     )

@@ -25,11 +25,14 @@ def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
     aten.mm.default,
     replaces="is several times slower for a column times a row",
     with_op=True,
-    when=only.size(0, 1, 1) & (_IS_THIN | only.large(16 * WORTH_PYTHON, 0, 1)) & _is_column_by_row,
+    when=only.size(0, 1, 1)
+    & only.cpu(0)
+    & (_IS_THIN | only.large(16 * WORTH_PYTHON, 0, 1))
+    & _is_column_by_row,
 )
 def outer_product(op: OpOverload, a: Batched, b: Batched) -> Any:
     """The weight gradient of a linear layer that sees one row per sample."""
-    if a.dtype != b.dtype or not (a.dtype.is_floating_point and a.value.is_cpu):
+    if a.dtype != b.dtype or not a.dtype.is_floating_point:
         return NotImplemented
     if b.shape[1] < _SHORT_ROW and a.shape[0] * b.shape[1] >= _TAKES_BLAS:
         return NotImplemented

@@ -159,8 +159,8 @@ def _beats_aten_at_reading(image: Batched, grid: Batched) -> bool:
     """ATen's 2-d kernels read vectors of points already. Vectors of channels are faster still."""
     if image.ndim != 4 or grid.ndim != 4 or grid.shape[-1] != 2:
         return image.ndim == 5
-    is_wide = image.shape[_CHANNELS] >= native.sampling.WIDE_CHANNELS  # Spares the two moves.
-    return is_wide and native.sampling.reads_by_channels(image.move(), grid.move())
+    operands = image.move(), grid.move()
+    return native.sampling.reads_by_channels(*operands) or native.sampling.reads_packed(*operands)
 
 
 def _beats_aten_at_adding(image: Batched, wants_image: bool, wants_grid: bool) -> bool:

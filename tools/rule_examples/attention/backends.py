@@ -29,6 +29,18 @@ def causal(op, n):
     return Call(lambda grad, k, out: op(grad, q, k, v, out, lse, 0.0, True), _heads(n), k, out)
 
 
+@example(
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+)
+def over_a_sentence(op, n):
+    q, k, v = (rand(1, max(n // 16, 1), 8 + n // 4, 2 + n // 8) for _ in range(3))
+    if "backward" not in op.name():
+        return Call(op, q, k, v)
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+    return Call(lambda grad, k: op(grad, q, k, v, out, lse, 0.0, False), torch.randn_like(q), k)
+
+
 @example(aten.scaled_dot_product_attention)
 def learned_mask(op, n):
     q, v, weight = _heads(n), _heads(n), rand().requires_grad_()

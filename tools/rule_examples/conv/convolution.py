@@ -21,3 +21,13 @@ def of_an_image(op, n):
     image, weight = rand(1, 1, 2 * side, 2 * side).float(), rand(4, 1, 3, 3).float()
     options = None, [2, 2], [1, 1], [1, 1], False, [0, 0], 1, [True, False, False]
     return Call(lambda grad: op(grad, image, weight, *options)[0], rand(1, 4, side, side).float())
+
+
+@example(aten.convolution.default, aten.convolution_backward.default)
+def of_few_channels(op, n):
+    rows, columns = n // 4 + 1, 16 * (n // 16 + 1)
+    image, weight = rand(1, 2, rows, columns), rand(3, 2, 3, 3)
+    options = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    if op is aten.convolution.default:
+        return Call(op, image, weight, rand(3), *options)
+    return Call(op, rand(1, 3, rows, columns), image, weight, [3], *options, [True] * 3)

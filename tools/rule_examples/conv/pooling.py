@@ -45,6 +45,12 @@ def gradient(op, n):
     return Call(op, pooled, x, kernel, size, indices)
 
 
+@example(aten.avg_pool2d.default, aten.avg_pool2d_backward.default)
+def by_halves(op, n):
+    cotangent = [rand(1, 2, n // 4, n // 2)] * ("backward" in op.name())
+    return Call(op, *cotangent, rand(1, 2, n // 2, n), [2, 2], [], [0, 0], False, True, None)
+
+
 @example(aten.max_unpool2d, aten.max_unpool3d)
 def after_pooling(op, n):
     kernel, x = images(op, n)

@@ -194,6 +194,11 @@ TEST(dtype) {
   return any_tensor(call, step.slot, [&](Impl x) { return ask(torch.dtype, x) == step.number; });
 }
 
+TEST(keyed) {
+  auto has_key = [&](Impl layer) { return keys_of(layer) & step.number; };
+  return any_tensor(call, step.slot, [&](Impl x) { return any_layer(x, has_key); });
+}
+
 TEST(strided) {
   return any_tensor(call, step.slot, [](Impl x) { return !ask(torch.is_contiguous, x); });
 }
