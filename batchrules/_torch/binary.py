@@ -1,4 +1,4 @@
-"""Where the running torch keeps what the C++ gate reads, as in ``native/cpp/plumbing/torch.h``."""
+"""Where the running torch keeps what the C++ reads, as in ``native/cpp/plumbing/torch.h``."""
 
 from __future__ import annotations
 
@@ -43,13 +43,17 @@ _FUNCTIONS = (
     "_ZN2at9functorch32popDynamicLayerAndDeleteMetadataEv",
     "_ZN2at9functorch16pushDynamicLayerEONS0_12DynamicLayerE",
     "_ZN3c1013InferenceMode10is_enabledEv",
+    "aoti_torch_new_tensor_handle",
+    "aoti_torch_delete_tensor_object",
+    "_ZN2at9functorch11addBatchDimENS_6TensorEll",
+    "_Z16THPVariable_WrapRKN2at10TensorBaseE",
 )
 
 
 @functools.cache
 def libtorch() -> ctypes.CDLL:
-    """On Linux."""
-    path = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
+    """On Linux. Symbols are also found in the libraries that this one needs."""
+    path = Path(torch.__file__).with_name("lib") / "libtorch_python.so"
     return ctypes.CDLL(str(path), os.RTLD_NOLOAD)
 
 
@@ -99,9 +103,9 @@ def _measure() -> tuple[int, int, int]:
     """These move with any new field, so they are looked up in real objects."""
     with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
         with torch._C._DisableTorchDispatch():
-            plain = torch.empty(1, device="cpu")
+            plain = torch.empty(1, 1, 1, device="cpu")
         with layers.vmap_level(1) as level:
-            batched, tracked = layers.wrap(plain, 0, level), _F._wrap_for_grad(plain, level)
+            batched, tracked = layers.wrap(plain, 2, level), _F._wrap_for_grad(plain, level)
             stack = ctypes.CFUNCTYPE(ctypes.c_void_p)(address_of(_LAYERS))()
             layer_size = (_word(stack + _WORD) - _word(stack)) // level
             kind = ctypes.c_int32.from_address(_word(stack + _WORD) - layer_size).value
@@ -111,6 +115,10 @@ def _measure() -> tuple[int, int, int]:
             found = _word(wrapper + wrapped_at), _word(wrapper + wrapped_at + _WORD), 1 << kind
             if found != (plain._cdata, level, transform_bits("Vmap")):
                 raise ValueError("a transform's wrapper or layer is not laid out as expected")
+        if _word(batched._cdata + wrapped_at + 2 * _WORD) != 2:
+            raise ValueError("vmap's wrapper does not hold its dim where expected")
+        if _word(id(plain) + 2 * _WORD) != plain._cdata:
+            raise ValueError("a Python tensor is not laid out as expected")
     return keys_at, wrapped_at, layer_size
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -43,7 +43,7 @@ def _function_of(entry: Entry) -> Function:
 
 
 def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
-    sig, (next_ticket, lift, put_back) = signature(op), plumbing.lowering()
+    sig, (operand_of, wrap, next_ticket, lift, put_back) = signature(op), plumbing.steps()
     # Eager autocasts the ops inside a composite, and not those inside a fused kernel.
     keep_autocast = dispatcher.is_composite(op)
     has_dense_results = layout.has_dense_results(op)
@@ -59,7 +59,7 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
                 "mapped function instead of storing it outside."
             )
         args, kwargs = sig.complete(given, given_kwargs)
-        operands = _unwrap_in_place(sig, level, args, kwargs)
+        operands = _unwrap_in_place(operand_of, sig, level, args, kwargs)
         for operand in operands:
             if operand.dim is not None:
                 batch_size = operand.batch_size
@@ -98,17 +98,24 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
                 if rare.is_left_to_pytorch(entry, error, counts, sig, *wrapped):
                     continue
                 raise
-            if result is not NotImplemented:
-                if has_dense_results and entry.is_ours and not entry.replaces:
-                    result = layout.without_gaps(result)
-                return results.wrap(entry, sig, result, batch_size, level, given, given_kwargs)
+            if result is NotImplemented:
+                continue
+            if has_dense_results and entry.is_ours and not entry.replaces:
+                result = layout.without_gaps(result)
+            if sig.has_one_new_result and type(result) is Batched:
+                return results.wrap_one(wrap, entry, result, batch_size, level)
+            return results.wrap_all(wrap, entry, result, batch_size, level, given, given_kwargs)
         return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
 
     return kernel
 
 
 def _unwrap_in_place(
-    sig: Signature, level: int, args: list[Any], kwargs: dict[str, Any]
+    operand_of: Callable[[Tensor, int], Batched],
+    sig: Signature,
+    level: int,
+    args: list[Any],
+    kwargs: dict[str, Any],
 ) -> list[Batched]:
     """Put a ``Batched`` for each tensor, and list them. A Python number may be in one's place."""
     operands = []
@@ -116,12 +123,10 @@ def _unwrap_in_place(
         holder: Any = kwargs if type(slot) is str else args
         item = holder[slot]
         if isinstance(item, Tensor):
-            item = holder[slot] = Batched(*layers.unwrap(item, level))
+            item = holder[slot] = operand_of(item, level)
             operands.append(item)
         elif isinstance(item, list):
-            items = [
-                Batched(*layers.unwrap(x, level)) if isinstance(x, Tensor) else x for x in item
-            ]
+            items = [operand_of(x, level) if isinstance(x, Tensor) else x for x in item]
             operands += (x for x in items if isinstance(x, Batched))
             holder[slot] = items
     return operands

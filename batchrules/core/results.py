@@ -7,15 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from batchrules._torch import layers
 from batchrules.core.batched import Batched
 from batchrules.core.registry import Entry
-from batchrules.core.signature import Signature
+from batchrules.core.signature import Signature, signature
+
+Wrap = Callable[[Tensor, int, int], Tensor]
 
 
-def wrap(
+def wrap_all(
+    wrap: Wrap,
     entry: Entry,
-    sig: Signature,
     result: Any,
     batch_size: int,
     level: int,
@@ -23,8 +24,7 @@ def wrap(
     kwargs: dict[str, Any],
 ) -> Any:
     """A rule's results as tensors batched at ``level``. A written argument is returned itself."""
-    if sig.has_one_new_result and type(result) is Batched:
-        return _wrap_one(entry, result, batch_size, level)
+    sig = signature(entry.op)
     aliases = sig.result_aliases
     if sig.written:
         args, kwargs = sig.complete(args, kwargs)
@@ -36,9 +36,9 @@ def wrap(
         elif sig.result_is_tensor[index] and sig.result_is_list[index]:
             if not isinstance(output, list | tuple):
                 raise RuntimeError(f"{entry} must return a list, but returned {output!r}")
-            output = [_wrap_one(entry, item, batch_size, level) for item in output]
+            output = [wrap_one(wrap, entry, item, batch_size, level) for item in output]
         elif sig.result_is_tensor[index]:
-            output = _wrap_one(entry, output, batch_size, level)
+            output = wrap_one(wrap, entry, output, batch_size, level)
         wrapped.append(output)
     return _pack(wrapped)
 
@@ -82,7 +82,7 @@ def _pack(outputs: Sequence[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
-def _wrap_one(entry: Entry, output: Any, batch_size: int, level: int) -> Tensor | None:
+def wrap_one(wrap: Wrap, entry: Entry, output: Any, batch_size: int, level: int) -> Tensor | None:
     if output is None:
         return None
     if not isinstance(output, Batched):
@@ -97,4 +97,4 @@ def _wrap_one(entry: Entry, output: Any, batch_size: int, level: int) -> Tensor 
             f"{entry} returned batch size {output.batch_size} (dim {output.dim} of shape "
             f"{tuple(output.value.shape)}), but the batch size is {batch_size}"
         )
-    return layers.wrap(output.value, output.dim, level)
+    return wrap(output.value, output.dim, level)

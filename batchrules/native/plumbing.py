@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
-from ctypes import c_bool, c_char_p, c_int64, c_uint64, c_void_p
-from typing import Any
+from collections.abc import Callable, Sequence
+from ctypes import c_bool, c_char_p, c_int64, c_uint64, c_void_p, py_object
+from typing import Any, NamedTuple
 
-from batchrules._torch import binary, support
+from torch import Tensor
+
+from batchrules._torch import binary, layers, support
+from batchrules.core.batched import Batched
 from batchrules.native import library, recipe
 
-# The results and the parameters of the functions in cpp/plumbing. Those of lowering.cpp take and
-# return plain ints, and are called faster undeclared.
+
+class Steps(NamedTuple):
+    """What each call of a rule goes through. See wrappers.cpp and lowering.cpp."""
+
+    operand: Callable[[Tensor, int], Batched]
+    wrap: Callable[[Tensor, int, int], Tensor]
+    next_ticket: Callable[[], int]
+    lift: Any
+    put_back: Any
+
+
+# The results and the parameters of the functions in cpp/plumbing.
 _TYPES = {
     "source_digest": (c_uint64,),
     "attach": (c_bool, c_void_p),
@@ -20,6 +33,7 @@ _TYPES = {
     "new_condition": (c_void_p, c_void_p, c_int64),
     "set_condition": (None, c_void_p, c_void_p),
     "open_gate": (c_bool, c_void_p, c_void_p, c_char_p, c_void_p, c_void_p),
+    **{f"new_{name}": (py_object, py_object) for name in Steps._fields},
 }
 
 
@@ -28,10 +42,24 @@ def functions() -> ctypes.CDLL | None:
     return None if isinstance(loaded, str) else loaded
 
 
-def lowering() -> tuple[Any, Any, Any]:
-    """The functions of lowering.cpp. Without the library there is never a ticket."""
+def _operand(tensor: Tensor, level: int) -> Batched:
+    return Batched(*layers.unwrap(tensor, level))
+
+
+# Without a ticket, nothing is lifted this way.
+IN_PYTHON = Steps(_operand, layers.wrap, lambda: 0, None, None)
+
+
+def steps() -> Steps:
     loaded = functions()
-    return (loaded.next_ticket, loaded.lift, loaded.put_back) if loaded else (lambda: 0, None, None)
+    return IN_PYTHON if loaded is None else _steps_of(loaded)
+
+
+@functools.cache
+def _steps_of(loaded: ctypes.CDLL) -> Steps:
+    held = (Tensor, Batched, "value", "dim", "batch_size")  # After the twin, as ``Held`` has it.
+    makers = (getattr(loaded, f"new_{name}") for name in Steps._fields)
+    return Steps(*(make((twin, *held)) for make, twin in zip(makers, IN_PYTHON, strict=True)))
 
 
 def status() -> str:

@@ -1,8 +1,10 @@
 """The C++ in front of the rules: it fits this torch, decides as Python does, and is optional."""
 
 import contextlib
+import itertools
 import subprocess
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +17,7 @@ from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
 import batchrules
-from batchrules._torch import support
+from batchrules._torch import layers, support
 from batchrules.authoring import ask, only
 from batchrules.core import kernels
 from batchrules.core.signature import signature
@@ -167,6 +169,40 @@ def test_the_gate_follows_the_rules_that_come_and_go():
             assert_close(vmap(torch.sin)(x), torch.full_like(x, 2))
         assert_close(vmap(torch.sin)(x), x.sin())
         assert vmap(torch.sin)(rand(2, 4)).eq(1).all()
+
+
+WRAPPED = {
+    "plain": lambda: rand(2, 3, 4),
+    "turned": lambda: rand(2, 3, 4).mT,
+    "recorded": lambda: rand(2, 3, 4).requires_grad_(),
+    "parameter": lambda: torch.nn.Parameter(rand(2, 3, 4)),
+    "meta": lambda: torch.empty(2, 3, 4, device="meta"),
+}
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+@pytest.mark.parametrize("kind", WRAPPED)
+def test_cpp_wraps_and_unwraps_as_python_does_and_keeps_no_reference(kind, dim):
+    value, sides = WRAPPED[kind](), (plumbing.steps(), plumbing.IN_PYTHON)
+    alive, uses = weakref.ref(value), value._use_count()
+    with layers.vmap_level(value.size(dim)) as level:
+        for wraps, unwraps in itertools.product(sides, repeat=2):
+            wrapped = wraps.wrap(value, dim, level)
+            assert wrapped.shape == value.select(dim, 0).shape
+            ours, shared = unwraps.operand(wrapped, level), unwraps.operand(wrapped, level + 1)
+            assert ours.value is value and (ours.dim, ours.batch_size) == (dim, value.size(dim))
+            assert shared.value is wrapped and (shared.dim, shared.batch_size) == (None, 1)
+    del wrapped, ours, shared
+    assert value._use_count() == uses
+    del value
+    assert alive() is None
+
+
+def test_what_pytorch_refuses_to_wrap_raises_its_error():
+    value = torch.ones(2)
+    with pytest.raises(RuntimeError, match="level"):
+        plumbing.steps().wrap(value, 0, -1)
+    assert value._use_count() == 1
 
 
 @pytest.mark.parametrize("name", sorted(JOBS.keys() - {"small_transformer"}))

@@ -1,5 +1,6 @@
 // Compiles only if the plumbing's idea of PyTorch's types fits the headers of the running torch.
 // Needs -fno-access-control.
+#include <ATen/functorch/BatchedTensorImpl.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
@@ -46,3 +47,9 @@ static_assert(int(torch::_RegisterOrVerify::REGISTER) == 0);
 
 SAME_PLACE(ours::ThreadKeys, included, c10::impl::PODLocalDispatchKeySet, included_);
 SAME_PLACE(ours::ThreadKeys, excluded, c10::impl::PODLocalDispatchKeySet, excluded_);
+
+using Wrapper = at::functorch::BatchedTensorImpl;
+static_assert(offsetof(ours::Wrapped, level) == offsetof(Wrapper, level_) - offsetof(Wrapper, value_));
+static_assert(offsetof(ours::Wrapped, dim) == offsetof(Wrapper, bdim_) - offsetof(Wrapper, value_));
+static_assert(sizeof(ours::Owned) == sizeof(at::Tensor));
+static_assert(std::is_same_v<decltype(at::functorch::addBatchDim), at::Tensor(at::Tensor, int64_t, int64_t)>);

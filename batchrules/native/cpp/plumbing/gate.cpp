@@ -37,30 +37,6 @@ struct Call {
 
 namespace {
 
-template <class T>
-T field(const char* object, int64_t offset) {
-  return *reinterpret_cast<const T*>(object + offset);
-}
-
-template <class T>
-T ask(int32_t (*question)(const Impl*, T*), Impl tensor) {
-  T answer{};
-  question(&tensor, &answer);
-  return answer;
-}
-
-KeySet keys_of(Impl tensor) { return field<KeySet>(tensor, torch.keys_at); }
-
-// Whether `test` holds for the tensor, or for one that a transform's wrapper holds.
-template <class Test>
-bool any_layer(Impl tensor, Test test) {
-  while (!test(tensor)) {
-    if (!(keys_of(tensor) & (torch.batched | torch.tracked))) return false;
-    tensor = field<Impl>(tensor, torch.wrapped_at);
-  }
-  return true;
-}
-
 // Whether `test` holds for the tensor at `slot`, or for one in the list there.
 template <class Test>
 bool any_tensor(const Call& call, int64_t slot, Test test) {
@@ -87,12 +63,6 @@ bool any_operand(const Call& call, Test test) {
   return false;
 }
 
-// The vmap level of a wrapper, or else 0.
-int64_t level_of(Impl layer) {
-  if (!(keys_of(layer) & torch.batched)) return 0;
-  return field<int64_t>(layer, torch.wrapped_at + sizeof(Impl));
-}
-
 bool has_level(Impl tensor, int64_t level) {
   return any_layer(tensor, [&](Impl layer) { return level_of(layer) == level; });
 }
@@ -115,11 +85,6 @@ std::optional<bool> is_equal(const Value& value, int64_t number) {
     case Value::kBool: return value.flag == number;
     default: return std::nullopt;
   }
-}
-
-// Sparse, nested and fake tensors and subclasses are left to Python, before anything is asked.
-bool is_unusual(Impl tensor) {
-  return any_layer(tensor, [](Impl layer) { return keys_of(layer) & ~torch.ordinary; });
 }
 
 bool concerns_us(const Call& call, const Step* step) {

@@ -1,8 +1,9 @@
-// The little of PyTorch's binary interface that the gate uses. Its headers are not there when pip
-// builds, and one build serves every tested release. tests/native/torch_layout.cpp holds these
+// The little of PyTorch's binary interface that the plumbing uses. Its headers are not there when
+// pip builds, and one build serves every tested release. tests/native/torch_layout.cpp holds these
 // declarations against the real ones.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 
@@ -13,6 +14,20 @@ namespace batchrules {
 // The memory of a c10::TensorImpl. An at::Tensor is one pointer to it.
 using Impl = const char*;
 using KeySet = uint64_t;
+
+// An at::Tensor that holds a reference. The destructor makes it be returned as the real one is.
+struct Owned {
+  Impl tensor;
+  ~Owned() {}
+};
+
+// The fields of vmap's wrapper. That of `grad` and `jvp` has the first two.
+struct Wrapped {
+  Impl value;
+  int64_t level, dim;
+};
+
+struct Object;
 
 // A std::vector.
 template <class T>
@@ -80,7 +95,7 @@ struct alignas(16) Layer {
 // What _torch/binary.py found in the running torch, in its order.
 struct Torch {
   int64_t keys_at;     // In a tensor.
-  int64_t wrapped_at;  // In a transform's wrapper. Its level comes next.
+  int64_t wrapped_at;  // In a transform's wrapper.
   int64_t layer_size;  // Of a transform on the stack, which starts with its kind.
   KeySet ordinary, batched, tracked, autocast;
   KeySet set_by_vmap, suspended_by_vmap, autograd;
@@ -101,6 +116,10 @@ struct Torch {
   Layer (*drop_layer)();
   void (*push_layer)(Layer*);
   bool (*in_inference_mode)();
+  int32_t (*copy_tensor)(const Impl*, Owned**);
+  int32_t (*delete_tensor)(Owned*);
+  Owned (*add_batch_dim)(Owned* moved_from, int64_t dim, int64_t level);
+  Object* (*to_python)(const Impl*);
 };
 
 inline Torch torch;
@@ -108,6 +127,41 @@ inline Torch torch;
 inline int64_t depth() {
   const Vector<char>& layers = torch.layers();
   return (layers.end() - layers.begin()) / torch.layer_size;
+}
+
+template <class T>
+T field(const char* object, int64_t offset) {
+  return *reinterpret_cast<const T*>(object + offset);
+}
+
+template <class T>
+T ask(int32_t (*question)(const Impl*, T*), Impl tensor) {
+  T answer{};
+  question(&tensor, &answer);
+  return answer;
+}
+
+inline KeySet keys_of(Impl tensor) { return field<KeySet>(tensor, torch.keys_at); }
+
+// Whether `test` holds for the tensor, or for one that a transform's wrapper holds.
+template <class Test>
+bool any_layer(Impl tensor, Test test) {
+  while (!test(tensor)) {
+    if (!(keys_of(tensor) & (torch.batched | torch.tracked))) return false;
+    tensor = field<Impl>(tensor, torch.wrapped_at);
+  }
+  return true;
+}
+
+// The vmap level of a wrapper, or else 0.
+inline int64_t level_of(Impl layer) {
+  if (!(keys_of(layer) & torch.batched)) return 0;
+  return field<int64_t>(layer, torch.wrapped_at + offsetof(Wrapped, level));
+}
+
+// Sparse, nested and fake tensors and subclasses are left to Python, before anything is asked.
+inline bool is_unusual(Impl tensor) {
+  return any_layer(tensor, [](Impl layer) { return keys_of(layer) & ~torch.ordinary; });
 }
 
 }  // namespace batchrules
