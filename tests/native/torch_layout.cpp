@@ -49,7 +49,9 @@ SAME_PLACE(ours::ThreadKeys, included, c10::impl::PODLocalDispatchKeySet, includ
 SAME_PLACE(ours::ThreadKeys, excluded, c10::impl::PODLocalDispatchKeySet, excluded_);
 
 using Wrapper = at::functorch::BatchedTensorImpl;
-static_assert(offsetof(ours::Wrapped, level) == offsetof(Wrapper, level_) - offsetof(Wrapper, value_));
+static_assert(offsetof(ours::Wrapped, level) ==
+              offsetof(Wrapper, level_) - offsetof(Wrapper, value_));
 static_assert(offsetof(ours::Wrapped, dim) == offsetof(Wrapper, bdim_) - offsetof(Wrapper, value_));
 static_assert(sizeof(ours::Owned) == sizeof(at::Tensor));
-static_assert(std::is_same_v<decltype(at::functorch::addBatchDim), at::Tensor(at::Tensor, int64_t, int64_t)>);
+static_assert(std::is_same_v<decltype(at::functorch::addBatchDim),
+                             at::Tensor(at::Tensor, int64_t, int64_t)>);

@@ -33,6 +33,10 @@ _ROWS = (1024, 512)
 _SEQUENCES = (48, 100, 48)
 # Batch size, rows, columns.
 _STACKS = (128, 256, 64)
+# Batch size, channels, rows, columns.
+_IMAGES = (128, 3, 64, 64)
+# Batch size, heads, tokens, features.
+_TOKENS = (128, 4, 64, 32)
 
 
 def kernels(pattern: str) -> Iterator[Row]:
@@ -93,6 +97,9 @@ def jobs() -> Iterator[tuple[str, Callable[[], Workload]]]:
         max_of_rows: _STACKS,
         max_of_columns: _STACKS,
         index_add: _STACKS,
+        convolution_grad: _IMAGES,
+        average_pooling_grad: _IMAGES,
+        attention_grad: _TOKENS,
     }
     for build, sizes in others.items():
         yield job(build, str(sizes), *sizes)
@@ -208,6 +215,20 @@ def index_add(batch, rows, columns):
     x, source = torch.randn(batch, rows // 4, columns), torch.randn(batch, rows, columns)
     args = x, torch.randint(rows // 4, (batch, rows)), source
     return Workload(lambda x, *rest: x.index_add(0, *rest), args, (0, 0, 0))
+
+
+def convolution_grad(batch, *shape):
+    layer = nn.Conv2d(shape[0], 4, 3, padding=1)
+    return per_sample_grads(layer, lambda net, x: net(x).sum(), torch.randn(batch, *shape))
+
+
+def average_pooling_grad(*sizes):
+    return Workload(grad(lambda x: F.avg_pool2d(x, 2).sum()), (torch.randn(sizes),), (0,))
+
+
+def attention_grad(batch, *shape):
+    of_sum = grad(lambda *xs: F.scaled_dot_product_attention(*xs).sum(), (0, 1, 2))
+    return Workload(of_sum, tuple(torch.randn(3, batch, 1, *shape)), (0, 0, 0))
 
 
 def bincount(*sizes):

@@ -42,7 +42,8 @@ struct Strip {
   template <class Use>
   void pair_up(Matrix<const T> of_keys, Matrix<const T> of_queries, Use use) {
     lay_strip(of_queries.from(first, 0).transposed(), features, count, laid);
-    multiply_strip([=](int64_t j) { return of_keys.row(j).data; }, keys, features, laid, count, use);
+    auto key = [=](int64_t j) { return of_keys.row(j).data; };
+    multiply_strip(key, keys, features, laid, count, use);
   }
 
   // Fills `scores` with `finish(lane, scaled and masked scores)`.

@@ -123,7 +123,8 @@ void for_each_band(const Planes<T>& planes, const Output& output, Run run) {
   int count = 0;
   for (int64_t row = 0; row < output.size(-2); ++row) {
     for (int64_t j = 0; j < output.size(-1); j += kLanes<T>) {
-      places[count++] = {row * planes.pitch() + j, row * output.stride(-2) + j, output.size(-1) - j};
+      const int64_t left = output.size(-1) - j;
+      places[count++] = {row * planes.pitch() + j, row * output.stride(-2) + j, left};
       if (count == Most) run(places, std::exchange(count, 0));
     }
   }
@@ -184,7 +185,8 @@ int convolve(ThreadPool pool, View<T> out, View<const T> image, View<const T> we
       });
     });
   };
-  return for_each_slice(pool, scratch, batch.count(), weight.size(-2), weight.size(-1), window, run);
+  return for_each_slice(pool, scratch, batch.count(), weight.size(-2), weight.size(-1), window,
+                        run);
 }
 
 // Adds to the weights `first` and on of each output channel, which has `depth` of them.

@@ -52,7 +52,9 @@ inline Vec<double> muladd(Vec<double> a, Vec<double> b, Vec<double> c) {
   return _mm512_fmadd_pd(a, b, c);
 }
 
-inline Vec<float> floor(Vec<float> x) { return _mm512_maskz_roundscale_ps(-1, x, _MM_FROUND_FLOOR); }
+inline Vec<float> floor(Vec<float> x) {
+  return _mm512_maskz_roundscale_ps(-1, x, _MM_FROUND_FLOOR);
+}
 inline Vec<double> floor(Vec<double> x) {
   return _mm512_maskz_roundscale_pd(-1, x, _MM_FROUND_FLOOR);
 }
