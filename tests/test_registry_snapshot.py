@@ -245,6 +245,7 @@ copies rewrite fill_.Tensor
 copies rule _conj_copy
 copies rule _neg_view_copy
 copies rule chalf
+copies rule clone
 copies rule copy
 copies rule detach_copy
 copies rule diagflat

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batchrules.core.ops import aten
-from batchrules.native import library
+from batchrules.native import layout, library
 from batchrules.native.op import Gradients, Op, Shape, over_slices
 
 _BILINEAR = 0
@@ -230,9 +230,7 @@ def _laid_out(image: Tensor, grid: Tensor) -> Tensor:
         return torch.stack((*colours, colours[0])[: max(_PACKED_CHANNELS)], -1).movedim(-1, -3)
     if image.stride(-axes - 1) == 1 or not reads_by_channels(image, grid):
         return image
-    planes = image.flatten(-axes)
-    pixels = planes.new_empty(planes.mT.shape)
-    library.call("transposed", pixels, planes)
+    pixels = layout.by_transposing(image.flatten(-axes).mT)
     return pixels.mT.unflatten(-1, image.shape[-axes:])
 
 

@@ -1,4 +1,4 @@
-"""Convolution, pooling and attention reach their kernels, and equal plain autograd there."""
+"""Convolution, pooling, patches and attention reach their kernels, and equal plain autograd there."""
 
 import functools
 
@@ -40,6 +40,11 @@ CASES = {
         lambda x, scale: F.avg_pool2d(x * scale, (3, 2), ceil_mode=True),
         [(2, 3, 6, 8), ()],
         {"average_blocks", "spread_blocks"},
+    ),
+    "patches": (
+        lambda x, scale: (x * scale).unfold(1, 2, 2).unfold(2, 3, 3).flatten(3).cumsum(-1),
+        [(2, 4, 6), ()],
+        {"gathered", "add_windows"},
     ),
     "causal attention": (functools.partial(attend, is_causal=True, scale=0.4), HEADS, ATTENTION),
     "padded attention": (

@@ -160,6 +160,14 @@ def _unfold(draw: random.Random) -> Workload | None:
     return Workload(lambda x: aten.unfold_backward(x, shape[1:], dim, size, step), (windows,), (0,))
 
 
+def _copy(draw: random.Random) -> Workload | None:
+    shape = [between(draw, 1, draw.choice([3, 8])) for _ in range(draw.randint(3, 6))]
+    if torch.Size(shape).numel() > _MOST_ELEMENTS:
+        return None
+    order = draw.sample(range(len(shape) - 1), len(shape) - 1)
+    return Workload(lambda x: x.permute(order).contiguous(), (torch.randn(shape),), (0,))
+
+
 def _extreme(draw: random.Random) -> Workload | None:
     shape = [between(draw, 1, 10) for _ in range(draw.randint(2, 4))]
     if torch.Size(shape).numel() > _MOST_ELEMENTS:
@@ -190,6 +198,7 @@ _JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
     "average pooling": _average_pooling,
     "short attention": _attention,
     "unfold_backward": _unfold,
+    "copy of small tiles": _copy,
     "max along a dim": _extreme,
     "scatter of rows": _scatter_rows,
 }

@@ -86,3 +86,11 @@ def matrix_and_vector(op, n):
 @example(aten.unflatten_dense_tensors)
 def into_matrix_and_vector(op, n):
     return Call(op, rand(n * n + n), [rand(n, n), rand(n)])
+
+
+@example(aten.clone)
+def of_patches(op, n):
+    def patches(x):
+        return op(x.transpose(1, 2), memory_format=torch.contiguous_format)
+
+    return Call(patches, rand(n // 2, 2, n // 2, 2))
