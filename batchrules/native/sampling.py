@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batchrules.core.ops import aten
-from batchrules.native import layout, library
+from batchrules.native import layout
 from batchrules.native.op import Gradients, Op, Shape, over_slices
 
 _BILINEAR = 0

@@ -1,4 +1,4 @@
-"""Convolution, pooling, patches and attention reach their kernels, and equal plain autograd there."""
+"""Common layers reach their kernels, and equal plain autograd there."""
 
 import functools
 
