@@ -37,7 +37,7 @@ def unique_consecutive(
 @family.rule(aten.unique_dim.default, replaces=REFUSES, with_op=True)
 def unique_along(op: OpOverload, x: Batched, dim: int, *flags: bool) -> Results:
     rehearse(op, x, dim, *flags)
-    return _of_rows(x, dim, *_sorted_runs(_lexical_keys(_columns(x, dim))))
+    return _of_rows(x, dim, *_sorted_columns(_columns(x, dim)))
 
 
 @family.rule(aten.unique_dim_consecutive.default, replaces=REFUSES, with_op=True)
@@ -88,6 +88,19 @@ def _sorted_runs(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 def _columns(x: Batched, dim: int) -> Tensor:
     return x.move().movedim(x.physical_dim(dim), -1).unsqueeze(1).flatten(1, -2)
+
+
+def _sorted_columns(columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The first entries mostly tell columns apart. The rest is sorted by only if they do not."""
+    length = 2
+    while True:
+        runs, order = _sorted_runs(_lexical_keys(columns[:, :length]))
+        if length >= columns.size(1):
+            return runs, order
+        ordered = columns.detach().mT.gather(1, order.unsqueeze(-1).expand_as(columns.mT))
+        if ask.extremes(_runs(ordered.mT) - runs) == (0, 0):
+            return runs, order
+        length *= 8
 
 
 def _lexical_keys(columns: Tensor) -> Tensor:

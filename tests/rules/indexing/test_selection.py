@@ -115,6 +115,14 @@ def test_unique_equals_the_loop(shape, dtype, function, extras, data):
     batchrules.check(lambda x: function(x, **options), x)
 
 
+@pytest.mark.parametrize("alike", [0, 2, 15, 16, 39])
+def test_unique_rows_that_begin_alike_in_one_slice(alike):
+    x = rand(3, 5, 40)
+    x[1, :, :alike] = 1
+    x = torch.cat([x, x[:, :2]], 1)
+    batchrules.check(lambda x: x.unique(return_inverse=True, return_counts=True, dim=0), x)
+
+
 def test_unique_keeps_each_nan_and_takes_empty_slices():
     def everything(x):
         return x.unique(return_inverse=True, return_counts=True)
