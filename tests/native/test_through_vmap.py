@@ -35,6 +35,8 @@ CASES = {
         {"grid_sample", "grid_sample_image_backward", "grid_sample_grid_backward"},
     ),
 }
+# The kernel of ``contiguous``, which a backward formula may call on the way.
+COPY = "gathered"
 every_case = pytest.mark.parametrize("case", CASES)
 every_sharing = pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)], ids=str)
 
@@ -63,7 +65,7 @@ def test_per_sample_gradients(case, in_dims):
     function, args = setting(case, in_dims)
     with kernels_run() as names:
         actual = vmap(both_gradients(function), in_dims)(*args)
-    assert set(names) == CASES[case][2]
+    assert set(names) - {COPY} == CASES[case][2]
     expected = batchrules.loop(functools.partial(by_autograd, function), in_dims)(*args)
     torch.testing.assert_close(actual, expected)
 
@@ -85,7 +87,7 @@ def test_nested_vmap_runs_each_kernel_once_for_all_slices(case):
     args = make(2)[0], make(3)[1]
     with kernels_run() as names:
         actual = vmap(vmap(both_gradients(function), (None, 0)), (0, None))(*args)
-    assert len(names) <= 3
+    assert len([name for name in names if name != COPY]) <= 3
     inner = batchrules.loop(functools.partial(by_autograd, function), (None, 0))
     torch.testing.assert_close(actual, batchrules.loop(inner, (0, None))(*args))
 
