@@ -20,8 +20,11 @@ def unfold_backward(grad: Batched, shape: list[int], dim: int, size: int, step: 
         return Batched(windows.sum(-1))
     # The last dim of ``grad`` runs along a window, and is none of the input's.
     shape, dim = [grad.batch_size, *shape], grad.physical_dim(dim - 1 if dim < 0 else dim)
+    # Windows that lie apart in long runs of memory are a plain copy, which ATen does best.
+    is_copy = dim == len(shape) - 1 and (step == size or step > size >= _LONG_STEP)
     if (
         step > 0
+        and not is_copy
         and native.serves_directly(windows)
         and _has_windows(windows, shape, dim, size, step)
     ):
