@@ -266,8 +266,11 @@ def _moved(x: Tensor, generator: torch.Generator) -> Tensor:
 
 def _misses(got: Tensor, wanted: Tensor, tolerance: float) -> Tensor:
     got, wanted = (t.detach().to(torch.complex128) for t in (got, wanted))
-    largest = wanted.abs().nan_to_num(nan=0, posinf=0).max().item() if wanted.numel() else 0
-    return ~torch.isclose(got, wanted, tolerance, tolerance * max(largest, 1), equal_nan=True)
+    return ~torch.isclose(got, wanted, tolerance, tolerance * _scale(wanted), equal_nan=True)
+
+
+def _scale(x: Tensor) -> float:
+    return max(x.abs().nan_to_num(nan=0, posinf=0).max().item(), 1) if x.numel() else 1
 
 
 def _mismatch(got: Tensor, wanted: Tensor, tolerance: float) -> str | None:
@@ -278,8 +281,7 @@ def _mismatch(got: Tensor, wanted: Tensor, tolerance: float) -> str | None:
     if torch.equal(got, wanted):
         return None
     if wanted.is_floating_point() or wanted.is_complex():
-        largest = wanted.abs().nan_to_num(nan=0, posinf=0).max().item()
-        rtol, atol = tolerance, tolerance * max(largest, 1)
+        rtol, atol = tolerance, tolerance * _scale(wanted)
     try:
         torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
     except AssertionError as error:
