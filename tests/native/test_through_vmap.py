@@ -35,10 +35,10 @@ CASES = {
         {"grid_sample", "grid_sample_image_backward", "grid_sample_grid_backward"},
     ),
 }
-# The kernel of ``contiguous``, which a backward formula may call on the way.
-COPY = "gathered"
 every_case = pytest.mark.parametrize("case", CASES)
 every_sharing = pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)], ids=str)
+# A backward formula may call ``contiguous``, whose kernel is not one of the op's.
+with_atens_copies = batchrules.installed(exclude=[torch.ops.aten.clone])
 
 
 def shared_where(in_dims, *batches):
@@ -61,11 +61,12 @@ def by_autograd(function, *args):
 
 @every_case
 @every_sharing
+@with_atens_copies
 def test_per_sample_gradients(case, in_dims):
     function, args = setting(case, in_dims)
     with kernels_run() as names:
         actual = vmap(both_gradients(function), in_dims)(*args)
-    assert set(names) - {COPY} == CASES[case][2]
+    assert set(names) == CASES[case][2]
     expected = batchrules.loop(functools.partial(by_autograd, function), in_dims)(*args)
     torch.testing.assert_close(actual, expected)
 
@@ -82,12 +83,13 @@ def test_gradients_around_vmap(case, in_dims, way):
 
 
 @every_case
+@with_atens_copies
 def test_nested_vmap_runs_each_kernel_once_for_all_slices(case):
     function, make, _ = CASES[case]
     args = make(2)[0], make(3)[1]
     with kernels_run() as names:
         actual = vmap(vmap(both_gradients(function), (None, 0)), (0, None))(*args)
-    assert len([name for name in names if name != COPY]) <= 3
+    assert len(names) <= 3
     inner = batchrules.loop(functools.partial(by_autograd, function), (None, 0))
     torch.testing.assert_close(actual, batchrules.loop(inner, (0, None))(*args))
 
