@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batchrules.core.modes import coalesced
 from batchrules.factored import places
 from batchrules.factored.places import Modes, Place, Window
 from batchrules.factored.stacks import Dense, Stack, unscaled
@@ -70,7 +71,7 @@ class Matrix(NamedTuple):
         result = self
         if not places.is_whole(columns, self.width):
             width = math.prod(size for size, _ in columns)
-            result = result.moved(places.windows(places.coalesced(columns), column), width)
+            result = result.moved(places.windows(coalesced(columns), column), width)
         if places.is_whole(rows, self.height):
             return result
         count = math.prod(size for size, _ in rows)

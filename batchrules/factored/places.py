@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from batchrules.core.modes import Mode, Modes, coalesced
 from batchrules.factored.terms import Unfit
-
-# A size and a stride. A list of them is outermost first.
-Mode = tuple[int, int]
-Modes = tuple[Mode, ...]
 
 
 class Place(NamedTuple):
@@ -150,17 +147,6 @@ def split(mode: Mode, bounds: Iterable[int]) -> list[Mode]:
             parts.append((size * stride // bound, bound))
             size = bound // stride
     return [*parts, (size, stride)]
-
-
-def coalesced(modes: Iterable[Mode]) -> Modes:
-    """The same entries in the same order, in the fewest modes."""
-    result: list[Mode] = []
-    for size, stride in modes:
-        if result and result[-1][1] == size * stride:
-            result[-1] = (result[-1][0] * size, stride)
-        elif size != 1:
-            result.append((size, stride))
-    return tuple(result)
 
 
 def contiguous(sizes: Sequence[int]) -> Modes:

@@ -6,6 +6,7 @@ import math
 
 from torch import Tensor
 
+from batchrules.core.modes import coalesced
 from batchrules.native import library
 
 # Kept in step with ``cpp/layout.cpp``.
@@ -14,15 +15,8 @@ LARGEST_BLOCK = 1024
 
 def merged(x: Tensor) -> Tensor:
     """A view with the fewest dims that has the same elements in the same order."""
-    sizes: list[int] = []
-    strides: list[int] = []
-    for size, stride in zip(x.shape, x.stride(), strict=True):
-        if sizes and strides[-1] == size * stride:
-            sizes[-1], strides[-1] = sizes[-1] * size, stride
-        elif size != 1:
-            sizes.append(size)
-            strides.append(stride)
-    return x.as_strided(sizes, strides)
+    modes = coalesced(zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([size for size, _ in modes], [stride for _, stride in modes])
 
 
 def by_transposing(x: Tensor) -> Tensor:
