@@ -656,6 +656,10 @@ losses rule multi_margin_loss_backward
 losses rule multilabel_margin_loss
 losses rule multilabel_margin_loss_backward
 losses rule multilabel_margin_loss_forward
+losses rule nll_loss2d_backward
+losses rule nll_loss2d_forward
+losses rule nll_loss_backward
+losses rule nll_loss_forward
 losses rule smooth_l1_loss
 losses rule soft_margin_loss
 losses rule soft_margin_loss_backward

@@ -26,7 +26,7 @@ def thread_pool() -> ctypes.c_void_p:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """False for sparse tensors and for subclasses, which know ATen's ops but not ours."""
-    *_, plain = layers.peel(tensor)
+    plain = layers.plain(tensor)
     return type(plain) in _ORDINARY and plain.layout == torch.strided
 
 

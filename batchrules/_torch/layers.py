@@ -28,7 +28,8 @@ SUSPENDED_BY_VMAP = (
     "ZeroTensor",
 )
 AUTOGRAD = ("AutogradFunctionality", "AutogradNestedTensor", "AutogradOther")
-
+# Asking an enum of pybind11 for its name searches its members.
+_KINDS = {kind: name for name, kind in _F.TransformType.__members__.items()}
 
 current_level: Callable[[], int | None] = _F.maybe_current_level
 # From a tensor and a level to the physical tensor and its batch dim, and back.
@@ -41,7 +42,7 @@ def transforms() -> list[str]:
 
     A rewrite sees them all. A rule sees those outside the vmap that it serves.
     """
-    return [layer.key().name for layer in _F.get_interpreter_stack() or ()]
+    return [_KINDS[layer.key()] for layer in _F.get_interpreter_stack() or ()]
 
 
 def under_vmap() -> bool:
@@ -50,8 +51,11 @@ def under_vmap() -> bool:
 
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, from ``jvp`` or from ``torch.autograd.forward_ad``."""
-    has_dual_level = torch.autograd.forward_ad._current_level >= 0
-    return (has_dual_level and _C._is_fwd_grad_enabled()) or "Jvp" in transforms()
+    return has_dual_level() or "Jvp" in transforms()
+
+
+def has_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0 and _C._is_fwd_grad_enabled()
 
 
 def allows_reverse_only_function() -> bool:
@@ -67,9 +71,21 @@ def peel(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """The last of ``peel``."""
+    while _F.is_functorch_wrapped_tensor(tensor):
+        tensor = _F.get_unwrapped(tensor)
+    return tensor
+
+
 def batch_levels(tensor: Tensor) -> set[int]:
     """The levels of the vmaps that batch this tensor."""
-    return {_F.maybe_get_level(t) for t in peel(tensor) if _F.is_batchedtensor(t)}
+    levels = set()
+    while _F.is_functorch_wrapped_tensor(tensor):
+        if _F.is_batchedtensor(tensor):
+            levels.add(_F.maybe_get_level(tensor))
+        tensor = _F.get_unwrapped(tensor)
+    return levels
 
 
 def is_differentiated(tensor: Tensor) -> bool:
@@ -83,7 +99,7 @@ def derivatives(*tensors: Tensor | None) -> dict[int, str]:
 
     A tangent from ``torch.autograd.forward_ad`` counts as that of a "Jvp" at level 0.
     """
-    kinds = {layer.level(): layer.key().name for layer in _F.get_interpreter_stack() or ()}
+    kinds = {layer.level(): _KINDS[layer.key()] for layer in _F.get_interpreter_stack() or ()}
     if "Jvp" not in kinds.values() and in_forward_mode():
         kinds[0] = "Jvp"
     found: dict[int, str] = {}
@@ -155,9 +171,9 @@ def has_values(tensor: Tensor) -> bool:
     """False for the fake and meta tensors that tracing runs on, and while a tracer records."""
     if _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None or is_jit_tracing():
         return False
-    *_, plain = peel(tensor)
-    is_fake = type(plain) is not Tensor and torch._subclasses.fake_tensor.is_fake(plain)
-    return not (plain.is_meta or is_fake)
+    inner = plain(tensor)
+    is_fake = type(inner) is not Tensor and torch._subclasses.fake_tensor.is_fake(inner)
+    return not (inner.is_meta or is_fake)
 
 
 def enter_vmap(batch_size: int, randomness: str) -> int:

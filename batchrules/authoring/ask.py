@@ -112,8 +112,7 @@ def tangent_is_differentiated(*tensors: Tensor) -> bool:
 
 def plain_autograd_records(*tensors: Tensor) -> bool:
     """Whether ``backward()``, outside all transforms, could later reach a call on these."""
-    plain = (list(layers.peel(tensor))[-1] for tensor in tensors)
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in plain)
+    return torch.is_grad_enabled() and any(layers.plain(x).requires_grad for x in tensors)
 
 
 def extremes(tensor: Tensor) -> tuple[Any, Any] | None:

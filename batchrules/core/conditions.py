@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from batchrules.core.expressions import Expression, expression, joined
 from batchrules.core.signature import Signature
-
-Holds = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
 class Check(NamedTuple):
@@ -30,7 +29,7 @@ ALWAYS: Rows = ((),)
 class Bound(NamedTuple):
     """A condition for one op. Each call for which it ``holds`` passes the ``rows``."""
 
-    holds: Holds
+    holds: Expression
     rows: Rows = ALWAYS
 
 
@@ -44,15 +43,14 @@ class Condition:
         def bind(sig: Signature) -> Bound:
             (first, rows), (second, more) = self.bind(sig), bound(other, sig)
             both = tuple(row + rest for row in rows for rest in more)
-            return Bound(lambda args, kwargs: first(args, kwargs) and second(args, kwargs), both)
+            return Bound(joined("and", (first, second)), both)
 
         return Condition(bind)
 
     def __or__(self, other: When) -> Condition:
         def bind(sig: Signature) -> Bound:
             (first, rows), (second, more) = self.bind(sig), bound(other, sig)
-            either = rows + more
-            return Bound(lambda args, kwargs: first(args, kwargs) or second(args, kwargs), either)
+            return Bound(joined("or", (first, second)), rows + more)
 
         return Condition(bind)
 
@@ -72,10 +70,10 @@ When = Condition | Callable[..., Any]
 def bound(when: When, sig: Signature) -> Bound:
     if isinstance(when, Condition):
         return when.bind(sig)
-    return Bound(lambda args, kwargs: when(*args, **kwargs))
+    return Bound(expression("{}(*args, **kwargs)", when))
 
 
-def simple(holds: Holds, *checks: Check) -> Condition:
+def simple(holds: Expression, *checks: Check) -> Condition:
     """One that names no argument, and that C++ knows by any of these ``checks``."""
     return Condition(lambda _: Bound(holds, tuple((check,) for check in checks)))
 
@@ -84,9 +82,9 @@ class Switch:
     """A number that all threads share with C++, and the condition that it is not 0."""
 
     def __init__(self) -> None:
-        self.state = state = ctypes.c_int64()
+        self.state = ctypes.c_int64()
         # The gate keeps its checks for good, and with this one the number at that address.
-        self.is_on = simple(lambda *_: state.value, Check("switched_on", number=self))
+        self.is_on = simple(expression("{}.value", self.state), Check("switched_on", number=self))
 
     def __index__(self) -> int:
         return ctypes.addressof(self.state)

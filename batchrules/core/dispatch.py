@@ -45,11 +45,12 @@ class _Connection:
     def serve(self, entries: list[Entry]) -> None:
         """A user's ``register_vmap`` rule comes before the library's, as a user's rule does."""
         yields = self.override.covers_register_vmap
-        self.stack.entries = served = tuple(e for e in entries if not (yields and e.is_ours))
+        served = tuple(e for e in entries if not (yields and e.is_ours))
+        self.stack.serve(served)
         self.gate.admit(tuple(row for e in served for row in (e.when.rows if e.when else ALWAYS)))
 
     def close(self) -> None:
-        self.stack.entries = ()
+        self.stack.serve(())
         self.override.remove()
 
 

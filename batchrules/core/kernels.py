@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from batchrules._torch import dispatcher, layers
 from batchrules._torch.dispatcher import Kernel, OpOverload
 from batchrules.core import empty_batch, functionalized, layout, overlap, promotion, rare, results
 from batchrules.core.batched import Batched
+from batchrules.core.expressions import Expression, Question, expression, joined
 from batchrules.core.registry import Entry, Function
 from batchrules.core.signature import Signature, items_at, signature
 from batchrules.native import plumbing
@@ -23,14 +24,28 @@ class Stack:
     """The entries that serve one op, in the order tried. Replaced whole, so needs no lock."""
 
     entries: tuple[Entry, ...] = ()
+    # From a call's ``args`` and ``kwargs`` to the entries whose conditions hold.
+    concerned: Question
 
-    def concerned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Entry]:
-        entries = self.entries
-        if layers.is_jit_tracing():  # It cannot follow the sizes that ours read off wrappers.
-            entries = tuple(entry for entry in entries if not entry.is_ours)
-        if len(entries) == 1 and entries[0].when is None:
-            return entries
-        return [e for e in entries if e.when is None or e.when.holds(args, kwargs)]
+    def __init__(self) -> None:
+        self.concerned = _concerned(()).compiled()
+
+    def serve(self, entries: tuple[Entry, ...]) -> None:
+        if entries != self.entries:
+            self.entries, self.concerned = entries, _concerned(entries).compiled()
+
+
+def _concerned(entries: tuple[Entry, ...]) -> Expression:
+    def among(entries: Iterable[Entry]) -> Expression:
+        each = [
+            expression("{} if {} else ()", (entry,), entry.when.holds if entry.when else True)
+            for entry in entries
+        ]
+        return joined("+", each) if each else Expression("()")
+
+    # The tracer cannot follow the sizes that ours read off wrappers.
+    others = among(entry for entry in entries if not entry.is_ours)
+    return expression("{} if {}() else {}", others, layers.is_jit_tracing, among(entries))
 
 
 # While set, every rule and rewrite is called as ``watcher(entry, *args, **kwargs)``.

@@ -73,5 +73,5 @@ def _span(tensor: Tensor) -> int:
 
 
 def _start(tensor: Tensor) -> int:
-    *_, plain = layers.peel(tensor)
+    plain = layers.plain(tensor)
     return int(plain.storage_offset())

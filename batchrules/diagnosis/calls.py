@@ -102,7 +102,7 @@ def regions(nested: Any) -> list[Region]:
     """Of the tensors that have memory of their own: not sparse ones, nor subclasses that wrap."""
     found = []
     for tensor in tensors_in(nested):
-        *_, plain = layers.peel(tensor)
+        plain = layers.plain(tensor)
         if layers.owns_dense_memory(plain):
             storage, shape = plain.untyped_storage(), plain.shape
             place = int(plain.storage_offset()), shape, shape.numel()

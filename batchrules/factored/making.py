@@ -68,12 +68,12 @@ def with_padding(pixels: Tensor) -> Tensor:
 
 
 def is_factored(operand: Batched) -> bool:
-    *_, plain = layers.peel(operand.value)
+    plain = layers.plain(operand.value)
     return isinstance(plain, Factored)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    *_, plain = layers.peel(tensor)
+    plain = layers.plain(tensor)
     is_real = layers.owns_dense_memory(plain) and layers.has_values(plain)
     return is_real or isinstance(plain, Factored)
 

@@ -16,7 +16,7 @@ from batchrules.core.batched import Batched
 
 
 def marker_for(level: int, batch_size: int) -> Tensor:
-    *_, plain = layers.peel(torch.empty(batch_size, 0, device="cpu"))
+    plain = layers.plain(torch.empty(batch_size, 0, device="cpu"))
     return layers.wrap(plain, 0, level)
 
 

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 import subprocess
+import sys
 import warnings
 import weakref
 from pathlib import Path
-from unittest import mock
 
 import hypothesis
 import pytest
@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import batchrules
 from batchrules._torch import layers, support
-from batchrules.authoring import ask, only
+from batchrules.authoring import ask, aten, only
 from batchrules.core import kernels
 from batchrules.core.signature import signature
 from batchrules.native import library, plumbing, recipe
@@ -115,7 +115,8 @@ def inside(transforms, function, *xs):
 @pytest.mark.parametrize("name", CONDITIONS)
 def test_cpp_decides_as_python_does(name):
     condition, answers, entries = CONDITIONS[name], set(), []
-    holds, operands = condition.bind(signature(PROBE)).holds, st.sampled_from(list(OPERANDS))
+    holds = condition.bind(signature(PROBE)).holds.compiled()
+    operands = st.sampled_from(list(OPERANDS))
 
     @hypothesis.settings(max_examples=100)
     @hypothesis.given(
@@ -206,12 +207,21 @@ def test_what_pytorch_refuses_to_wrap_raises_its_error():
 
 
 @pytest.mark.parametrize("name", sorted(JOBS.keys() - {"small_transformer"}))
-def test_a_small_job_that_stock_batches_well_never_enters_python(name):
-    job = JOBS[name](vmap)
-    with mock.patch.object(kernels.Stack, "concerned", side_effect=AssertionError):
+def test_a_small_job_that_stock_batches_well_enters_python_only_where_stock_does(name):
+    job, entered = JOBS[name](vmap), set()
+
+    def see(frame, event, _):
+        if event == "call" and frame.f_code.co_filename == kernels.__file__:
+            entered.add(frame.f_locals.get("op"))
+
+    sys.setprofile(see)
+    try:
         job()
-        with pytest.raises(AssertionError):
-            vmap(torch.take, (0, None))(rand(2, 3), torch.tensor([0]))
+        vmap(torch.take, (0, None))(rand(2, 3), torch.tensor([0]))
+    finally:
+        sys.setprofile(None)
+    in_python = {aten.nll_loss_forward.default, aten.nll_loss_backward.default}
+    assert entered - in_python == {aten.take.default, None}
 
 
 @pytest.mark.stock

@@ -1,0 +1,95 @@
+"""``nll_loss``, the second half of ``cross_entropy``, as one unreduced call on all slices' rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules.authoring import Batched, Family, OpOverload, ask, aten
+
+family = Family("losses")
+
+_NONE, _MEAN, _SUM = range(3)
+_REPLACES = "is a dozen ops that are called from Python"
+_RANKS = {
+    aten.nll_loss_forward.default: (1, 2),
+    aten.nll_loss_backward.default: (1, 2),
+    aten.nll_loss2d_forward.default: (4,),
+    aten.nll_loss2d_backward.default: (4,),
+}
+
+
+@family.rule(
+    aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, replaces=_REPLACES, with_op=True
+)
+def nll_loss(
+    op: OpOverload, x: Batched, y: Batched, weight: Batched | None, reduction: int, ignored: int
+) -> Any:
+    if x.is_shared or not _suits_kernel(op, x, y, weight):
+        return NotImplemented
+    weights, labels = None if weight is None else weight.value, y.expand()
+    terms, nothing = op(_rows(x.move(), x), _rows(labels, x), weights, _NONE, ignored)
+    if reduction == _NONE and x.ndim > 1:
+        return Batched(terms.view(labels.shape)), Batched(nothing, None)
+    counts = labels != ignored
+    if weights is not None:
+        counts = weights[labels * counts].where(counts, 0)
+    loss, total = _sums(terms, x), _sums(counts, x)
+    return Batched(loss / total if reduction == _MEAN else loss), Batched(total)
+
+
+@family.rule(
+    aten.nll_loss_backward.default,
+    aten.nll_loss2d_backward.default,
+    replaces=_REPLACES,
+    with_op=True,
+)
+def nll_loss_backward(
+    op: OpOverload,
+    grad: Batched,
+    x: Batched,
+    y: Batched,
+    weight: Batched | None,
+    reduction: int,
+    ignored: int,
+    total: Batched,
+) -> Any:
+    fits = grad.shape == (y.shape if reduction == _NONE else ()) and not total.ndim
+    if not (fits and grad.dtype == total.dtype == x.dtype and _suits_kernel(op, x, y, weight)):
+        return NotImplemented
+    if ask.has_tangent(grad.value):  # The kernel has no forward mode of its own.
+        return NotImplemented
+    labels, slopes = y.expand(), grad.move(ndim=y.ndim)
+    if reduction == _MEAN:
+        slopes = slopes / total.move(ndim=y.ndim)
+    # The kernel reads only the shape of the scores, and one number of the totals or none.
+    unread = x.value.new_zeros(())
+    slopes, scores = slopes.expand(labels.shape), unread.expand(x.batch_size, *x.shape)
+    operands = (_rows(tensor, x) for tensor in (slopes, scores, labels))
+    rows = op(*operands, weight and weight.value, _NONE, ignored, unread)
+    return Batched(rows.view(scores.shape))
+
+
+def _rows(batch: Tensor, x: Batched) -> Tensor:
+    """A slice of scores may be a single row."""
+    return batch.flatten(0, 1) if x.ndim > 1 else batch
+
+
+def _sums(terms: Tensor, x: Batched) -> Tensor:
+    """One for each slice. With per-sample gradients that usually has one term."""
+    if terms.numel() == x.batch_size:
+        return terms.flatten().to(x.dtype)
+    return terms.reshape(x.batch_size, -1).sum(1, dtype=x.dtype)
+
+
+def _suits_kernel(op: OpOverload, x: Batched, y: Batched, weight: Batched | None) -> bool:
+    """The kernel takes one set of weights, and in half precision each term would round twice."""
+    shape = x.shape
+    return (
+        len(shape) in _RANKS[op]
+        and y.shape == (shape[:1] + shape[2:] if len(shape) > 1 else ())
+        and 0 not in shape
+        and x.dtype in (torch.float32, torch.float64)
+        and y.dtype == torch.int64
+        and (weight is None or (weight.is_shared and weight.ndim == 1))
+    )
