@@ -697,12 +697,15 @@ pointwise rule _add_relu.Scalar
 pointwise rule _add_relu.Tensor
 pointwise rule _conj_physical
 pointwise rule _neg_view
+pointwise rule exp
 pointwise rule glu_backward_jvp
 pointwise rule glu_jvp
 pointwise rule isclose
+pointwise rule logsumexp
 pointwise rule mish
 pointwise rule mish_backward
 pointwise rule subtract.Scalar
+pointwise rule tanh
 pooling rewrite max_pool2d_with_indices_backward
 pooling rewrite max_pool3d_with_indices_backward
 pooling rewrite max_unpool2d

@@ -21,7 +21,8 @@ class Check(NamedTuple):
     number: Any = 0
 
 
-# A call passes if it passes each check of one row. So an empty row lets every call in.
+# A call passes if it passes each check of one row. So an empty row lets every call in,
+# and no row none.
 Rows = tuple[tuple[Check, ...], ...]
 ALWAYS: Rows = ((),)
 
@@ -76,6 +77,12 @@ def bound(when: When, sig: Signature) -> Bound:
 def simple(holds: Expression, *checks: Check) -> Condition:
     """One that names no argument, and that C++ knows by any of these ``checks``."""
     return Condition(lambda _: Bound(holds, tuple((check,) for check in checks)))
+
+
+def settled(answer: Callable[[], bool]) -> Condition:
+    """One that holds for every call or for none. It is asked as each op gets its entry."""
+    always, never = Bound(Expression("True")), Bound(Expression("False"), rows=())
+    return Condition(lambda _: always if answer() else never)
 
 
 class Switch:

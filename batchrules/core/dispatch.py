@@ -149,7 +149,8 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
     chosen = [d for d in registry.declarations() if requests and d.family not in excluded]
     wanted: dict[tuple[OpOverload, Kind], list[Entry]] = {}
     for entry in (entry for declaration in chosen for entry in declaration.entries):
-        if not _is_excluded(entry.op, excluded):
+        can_hold = entry.when is None or entry.when.rows
+        if can_hold and not _is_excluded(entry.op, excluded):
             wanted.setdefault((entry.op, entry.kind), []).append(entry)
     awaited = [(name, d) for d in chosen for name in d.awaited if name not in excluded]
     names = {name for name, _ in awaited}

@@ -15,10 +15,13 @@ from batchrules.native import (
     statistics,
     windows,
 )
+from batchrules.native.conditions import BUILT, UNTUNED_MKL
 from batchrules.native.library import disabled, lanes, status
 from batchrules.native.op import serves, serves_directly
 
 __all__ = [
+    "BUILT",
+    "UNTUNED_MKL",
     "affine_grid",
     "attention",
     "convolution",

@@ -46,6 +46,7 @@ class Library:
             raise Unavailable(f"the C++ kernels do not load: {error}") from error
         if self._functions.source_digest() != recipe.source_digest():
             raise Unavailable("the C++ kernels were built from other sources; install again")
+        self.is_on_amd = bool(self._functions.is_on_amd())
 
     def call(self, name: str, *args: Argument) -> None:
         """Run a kernel, which trusts that ``args`` fit each other."""
@@ -70,7 +71,7 @@ def is_switched_off() -> bool:
 
 
 @functools.cache
-def _best() -> Library | Unavailable:
+def best() -> Library | Unavailable:
     if is_switched_off():
         return Unavailable(f"{SWITCH} turns the C++ kernels off")
     problems = []
@@ -90,7 +91,7 @@ _choice = _Choice()
 
 
 def current() -> Library | Unavailable:
-    return _choice.library or _best()
+    return _choice.library or best()
 
 
 def call(name: str, *args: Argument) -> None:

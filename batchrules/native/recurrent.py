@@ -8,6 +8,7 @@ A weight has the same leading dims, or none if all slices share it.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,12 @@ from batchrules.native import library, op
 
 # The widest strip of ``cpp/product.h``, in any build.
 _STRIP_COLUMNS = 32
+# Kept in step with ``cpp/product.h`` and ``cpp/blocks.h``.
+_TILE_ROWS, _BLOCK_ROWS = 6, 96
+# The gradients of the gates of the slices that go together should stay in a core's own cache.
+_MOST_GATE_BYTES = 2**20
+# A slice is one thread's work there.
+_FEWEST_SLICES = 4
 # Each thread reads all of a weight at every step, and larger ones do not stay in its cache.
 _MOST_WEIGHT_BYTES = 2**20
 # Laying a weight out takes a step to repay for each this many bytes.
@@ -93,12 +100,65 @@ class Layer:
     ) -> tuple[Tensor | None, ...]:
         """The gradients of the input's share of the gates, of the hidden state's (None if it is
         the same) and of the initial state's parts."""
+        from_input = self._new(self._rows, self._gates)
+        from_hidden = torch.empty_like(from_input) if self._cell.shares_differ else None
+        carried = self._go_back("recurrent_backward", from_input, from_hidden, before, trace, grads)
+        return from_input, from_hidden, *carried
+
+    def has_gradients(self) -> bool:
+        """Whether ``gradients`` serves: it needs several slices, of which a few fit the cache."""
+        size = self._group() * self._rows * self._gates * self._w_hh.element_size()
+        return (
+            0 < self._sequences <= _BLOCK_ROWS
+            and size * (1 + self._cell.shares_differ) <= _MOST_GATE_BYTES
+            and math.prod(self._slices) >= _FEWEST_SLICES
+        )
+
+    def gradients(
+        self,
+        wanted: Sequence[bool],
+        w_ih: Tensor,
+        rows: Tensor,
+        before: Sequence[Tensor],
+        trace: Tensor,
+        grads: Sequence[Tensor],
+    ) -> tuple[Tensor | None, ...]:
+        """For each slice, those that are ``wanted`` of the gradients of ``w_ih``, ``w_hh``, their
+        biases and the input's ``rows``. Then those of the initial state's parts."""
+        gates, inputs = self._gates, rows.size(-1)
+        if not 0 < self._sequences <= _BLOCK_ROWS:
+            raise RuntimeError(f"a recurrent layer expects up to {_BLOCK_ROWS} sequences a slice")
+        self._check(w_ih, (*self._models, gates, inputs))
+        shapes = (gates, inputs), (gates, self._units), (gates,), (gates,), (self._rows, inputs)
+        results = [
+            self._new(*shape[:-1], shape[-1] * is_wanted)
+            for shape, is_wanted in zip(shapes, wanted, strict=True)
+        ]
+        room = w_ih.new_empty(torch.get_num_threads(), self._group(), self._rows, gates)
+        more_room = torch.empty_like(room) if self._cell.shares_differ else None
+        factors = self._dense(rows, self._rows, inputs), w_ih.expand(*self._slices, -1, -1)
+        operands = room, more_room, before, trace, grads, results, *factors
+        carried = self._go_back("recurrent_gradients", *operands)
+        return *(x if need else None for x, need in zip(results, wanted, strict=True)), *carried
+
+    def _group(self) -> int:
+        """How many slices go through the steps together."""
+        return 1 if self._models else max(_TILE_ROWS // max(self._sequences, 1), 1)
+
+    def _go_back(
+        self,
+        kernel: str,
+        from_input: Tensor,
+        from_hidden: Tensor | None,
+        before: Sequence[Tensor],
+        trace: Tensor,
+        grads: Sequence[Tensor],
+        *more: library.Argument,
+    ) -> list[Tensor]:
         cell, rows, units = self._cell, self._rows, self._units
-        from_input = self._new(rows, self._gates)
-        from_hidden = torch.empty_like(from_input) if cell.shares_differ else None
         carried = [self._new(self._sequences, units).zero_() for _ in range(cell.state_parts)]
         library.call(
-            "recurrent_backward",
+            kernel,
             *self._plan,
             from_input,
             from_input if from_hidden is None else from_hidden,
@@ -107,8 +167,9 @@ class Layer:
             self._state(before, rows),
             self._dense(trace, rows, cell.trace_parts * units),
             self._state(grads, rows),
+            *more,
         )
-        return from_input, from_hidden, *carried
+        return carried
 
     def _strips(self, matrices: Tensor) -> Tensor:
         """The right factors of all steps, laid out for them. One that slices share stays one."""

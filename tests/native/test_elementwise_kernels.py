@@ -1,4 +1,4 @@
-"""``mish`` and its backward equal ATen's, on every build."""
+"""The elementwise kernels equal ATen's, on every build."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 
 from batchrules.authoring import aten
 from batchrules.native.elementwise import computed
-from tests.native.helpers import every_dtype, on_more_threads, relaid, seeded
+from tests.native.helpers import every_dtype, kernels_run, on_more_threads, relaid, seeded
 
 pytestmark = [pytest.mark.usefixtures("every_build"), every_dtype]
 
@@ -34,6 +34,32 @@ def test_every_magnitude(dtype):
     sizes = torch.logspace(-30, 1.9, 999, dtype=dtype)
     special = torch.tensor([0, 1e4, torch.finfo(dtype).max, math.inf, math.nan], dtype=dtype)
     check(torch.cat([sizes, special, -sizes, -special]))
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_exp_and_tanh_are_exact_to_two_roundings_at_every_magnitude(name, dtype):
+    limits = torch.finfo(dtype)
+    reach = -math.log(limits.tiny * limits.eps) + 2
+    sizes = torch.logspace(-30, 3, 999, dtype=dtype), torch.linspace(0, reach, 9999, dtype=dtype)
+    x = torch.cat([*sizes, torch.tensor([limits.max, math.inf, math.nan], dtype=dtype)])
+    x = torch.cat([x, -x])
+    actual, expected = computed(name, x), getattr(torch, name)(x.double()).to(dtype)
+    least = limits.tiny * limits.eps
+    torch.testing.assert_close(actual, expected, rtol=2 * limits.eps, atol=least, equal_nan=True)
+    assert torch.equal(actual.signbit()[~x.isnan()], expected.signbit()[~x.isnan()])
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+@pytest.mark.parametrize("dims", [[0], [-1], [1, 0]], ids=str)
+def test_logsumexp_equals_the_loop_at_infinities(dims, keepdim, dtype):
+    xs = 50 * torch.randn(6, 3, 19, dtype=dtype)
+    xs[0], xs[1, 0], xs[2, 1, 2], xs[3, 1, 2] = -math.inf, -math.inf, math.inf, math.nan
+    given = xs.clone()
+    with kernels_run() as names:
+        actual = torch.func.vmap(lambda x: x.logsumexp(dims, keepdim))(given)
+    assert names == ["exp"]
+    expected = torch.stack([x.logsumexp(dims, keepdim) for x in xs])
+    torch.testing.assert_close((actual, given), (expected, xs), equal_nan=True)
 
 
 def test_operands_that_do_not_fit_are_refused(dtype):

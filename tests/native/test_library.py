@@ -17,9 +17,9 @@ from tests.native.helpers import kernels_run
 @pytest.fixture
 def fresh_start():
     """Make the next call look for the kernels again."""
-    library._best.cache_clear()
+    library.best.cache_clear()
     yield
-    library._best.cache_clear()
+    library.best.cache_clear()
 
 
 def assert_python_rules_serve(reason):

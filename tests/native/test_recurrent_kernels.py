@@ -72,14 +72,56 @@ def batched_gradients(loss, in_dims, args):
 
 @every_cell
 def test_odd_sizes_and_strides(cell, dtype):
-    for rng in seeded(8):
+    ran = set()
+    for rng in seeded(12):
         loss, in_dims, args = random_problem(cell, rng, dtype)
         with kernels_run() as names:
             actual = batched_gradients(loss, in_dims, args)
-        assert {"recurrent", "recurrent_backward"} <= set(names)
+        assert "recurrent" in names
+        assert ("recurrent_backward" in names) != ("recurrent_gradients" in names)
+        ran.update(names)
         expected = batchrules.loop(by_autograd(loss), in_dims)(*args)
         for pair in zip(actual, expected, strict=True):
             assert_close_to_rounding(*pair)
+    assert {"recurrent_backward", "recurrent_gradients"} <= ran
+
+
+@every_cell
+@pytest.mark.parametrize("wanted", ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"])
+def test_one_gradient_alone_over_more_rows_than_in_one_sum(cell, wanted, dtype):
+    model, xs = network(cell, 35, 5, dtype=dtype), torch.randn(7, 131, 35, dtype=dtype)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+
+    def loss(weight, x):
+        return functional_call(model, weights | {wanted: weight}, x)[0].square().mean()
+
+    with kernels_run() as names:
+        actual = vmap(grad(loss), (None, 0))(weights[wanted], xs)
+    assert "recurrent_gradients" in names
+    leaf = weights[wanted].clone().requires_grad_()
+    expected = torch.stack([torch.autograd.grad(loss(leaf, x), leaf)[0] for x in xs])
+    assert_close_to_rounding(actual, expected)
+
+
+@every_cell
+def test_a_penalty_on_the_gradients_differentiates_the_kernel(cell, dtype):
+    model, xs = network(cell, 3, 4, dtype=dtype), torch.randn(5, 6, 3, dtype=dtype)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+
+    def penalty(weights, x):
+        loss = functional_call(model, weights, x)[0].square().mean()
+        slopes = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+        return sum(slope.square().sum() for slope in slopes)
+
+    def by_autograd(x):
+        leaves = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
+        return torch.autograd.grad(penalty(leaves, x), list(leaves.values()))
+
+    with kernels_run() as names:
+        actual = vmap(grad(penalty), (None, 0))(weights, xs)
+    assert "recurrent_gradients" in names
+    for pair in zip(actual.values(), batchrules.loop(by_autograd)(xs), strict=True):
+        assert_close_to_rounding(*pair)
 
 
 @every_cell
@@ -96,10 +138,12 @@ def test_bits_do_not_depend_on_the_threads(cell, dtype):
     layer = Layer(cell, [3] * 9, torch.randn(gates, 40, dtype=dtype) / 9, (23,))
     from_input = torch.randn(23, 27, gates, dtype=dtype)
     initial = [torch.randn(23, 3, 40, dtype=dtype) for _ in range(parts)]
+    w_ih, rows = torch.randn(gates, 5, dtype=dtype), torch.randn(23, 27, 5, dtype=dtype)
 
     def both_passes():
         *states, trace = layer.forward(from_input, None, initial, keeps_trace=True)
-        return *states, *layer.backward(states, trace, states)
+        each = layer.gradients([True] * 5, w_ih, rows, states, trace, states)
+        return *states, *layer.backward(states, trace, states), *each
 
     on_more_threads(both_passes)
 
@@ -137,3 +181,7 @@ def test_operands_that_do_not_fit_are_refused(dtype):
     ]:
         with pytest.raises(RuntimeError, match="expects"):
             layer.forward(from_input, bias, initial, keeps_trace=False)
+    rest = [zeros(3, 2)], zeros(3, 8), [zeros(3, 2)]
+    for w_ih, rows in [(zeros(6, 4), zeros(2, 4)), (zeros(6, 3), zeros(3, 4))]:
+        with pytest.raises(RuntimeError, match="expects"):
+            layer.gradients([True] * 5, w_ih, rows, *rest)

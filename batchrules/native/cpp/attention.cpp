@@ -19,19 +19,6 @@ struct Options {
   bool has_mask, is_causal;
 };
 
-template <class T>
-Matrix<T> matrix_of(View<T> view, Batch batch, int64_t head) {
-  return {view.at(batch, head), view.stride(-2), view.stride(-1)};
-}
-
-// Exactly zero where the result would be subnormal, which is slow to compute.
-template <class V>
-V probability(V logarithm) {
-  constexpr Scalar<V> kLeast = (std::numeric_limits<Scalar<V>>::min_exponent + 1) * 0.693;
-  const Mask<V> counts = ~(logarithm < kLeast);
-  return V(Mask<V>(exp(V(Mask<V>(logarithm) & counts))) & counts);
-}
-
 // A strip of one head's queries, and the keys that any of them sees.
 template <class T>
 struct Strip {
@@ -172,7 +159,7 @@ int attend_backward(ThreadPool pool, const Tensor* gradients, View<const T> grad
   const Batch batch = of_query.batch(2);
   return for_each_strip(pool, batch, query, key, options, [&](Strip<T>& strip, int64_t head) {
     auto of = [&](auto view) { return matrix_of(view, batch, head); };
-    prefetch_rows(strip, batch, head + 1, query, key, value, grad, out);
+    prefetch_rows(strip, batch, head + 1, query, key, value, grad, out, of_query, of_key, of_value);
     const Matrix<T> keys = of(of_key), values = of(of_value);
     const Matrix<const T> grads = of(grad), outs = of(out);
     for (int64_t j = 0; j < key.size(-2) && strip.first == 0; ++j) {

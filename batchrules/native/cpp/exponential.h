@@ -49,10 +49,22 @@ V exp(V x) {
   constexpr Scalar<V> kFar = R::Limits::max_exponent;  // Beyond it lie only zero and infinity.
   x = splat(-kFar) > x ? splat(-kFar) : x;
   const R reduced(splat(kFar) < x ? splat(kFar) : x);
+#if defined(__AVX512F__)
+  return times_two_to(reduced.excess + 1, reduced.whole);
+#else
   // Two factors reach both infinity and the subnormal numbers.
   const V half = muladd(reduced.whole, V{} + 0.5f, splat(R::kRounder)) - R::kRounder;
   const V scale = R::two_to(half);
   return muladd(reduced.excess, scale, scale) * R::two_to(reduced.whole - half);
+#endif
+}
+
+// Exactly zero where the result would be subnormal, which is slow to compute.
+template <class V>
+V probability(V logarithm) {
+  constexpr Scalar<V> kLeast = (std::numeric_limits<Scalar<V>>::min_exponent + 1) * 0.693;
+  const Mask<V> counts = ~(logarithm < kLeast);
+  return V(Mask<V>(exp(V(Mask<V>(logarithm) & counts))) & counts);
 }
 
 template <class V>

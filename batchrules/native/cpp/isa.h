@@ -59,6 +59,13 @@ inline Vec<double> floor(Vec<double> x) {
   return _mm512_maskz_roundscale_pd(-1, x, _MM_FROUND_FLOOR);
 }
 
+inline Vec<float> times_two_to(Vec<float> x, Vec<float> n) {
+  return _mm512_maskz_scalef_ps(-1, x, n);
+}
+inline Vec<double> times_two_to(Vec<double> x, Vec<double> n) {
+  return _mm512_maskz_scalef_pd(-1, x, n);
+}
+
 inline unsigned first_lanes(int n) { return (1u << n) - 1; }
 inline Vec<float> load_few(const float* p, int n) {
   return _mm512_maskz_loadu_ps(first_lanes(n), p);

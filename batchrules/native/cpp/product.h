@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "call.h"
 #include "simd.h"
 
 namespace batchrules {
@@ -28,6 +29,11 @@ struct Matrix {
   Matrix from(int64_t i, int64_t j) const { return {&row(i)[j], row_stride, column_stride}; }
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
+
+template <class T>
+Matrix<T> matrix_of(View<T> view, Batch batch, int64_t slice) {
+  return {view.at(batch, slice), view.stride(-2), view.stride(-1)};
+}
 
 template <class T>
 T dot(const T* a, const T* b, int64_t count) {
@@ -128,6 +134,24 @@ void add_strip_product(Rows<T> out, Rows<const T> a, int64_t rows, int64_t depth
     T* to = out(i) + j;
     store(to, out.overwrites ? sum : sum + load(to, columns - j), columns - j);
   });
+}
+
+// Sets the dense rows of `out` to `a` times `b`.
+template <class T>
+void multiply(Matrix<T> out, Matrix<const T> a, Matrix<const T> b, int64_t rows, int64_t depth,
+              int64_t columns) {
+  alignas(kVectorBytes) T strip[kDepth * kStripColumns<T>];
+  for (int64_t j = 0; j < columns; j += kStripColumns<T>) {
+    for (int64_t k = 0; k < depth; k += kDepth) {
+      const int64_t part = std::min(kDepth, depth - k), left = columns - j;
+      lay_strip(b.from(k, j), part, left, strip);
+      multiply_strip([from = a.from(0, k)](int64_t i) { return from.row(i); }, rows, part, strip,
+                     left, [=, to = out.from(0, j)](int64_t i, int lane, Vec<T> sum) {
+                       T* at = to.row(i).data + lane;
+                       store(at, k ? sum + load(at, left - lane) : sum, left - lane);
+                     });
+    }
+  }
 }
 
 }  // namespace batchrules

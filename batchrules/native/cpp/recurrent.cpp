@@ -166,50 +166,125 @@ struct Backward {
   const Tensor* grads;
 };
 
+// Takes a block back through every step. `inputs` and `hiddens` get the gradients of its gates.
 template <class T, class Cell>
-int backward(ThreadPool pool, Backward given, Steps steps) {
+[[gnu::flatten]] void step_back(const Block<T>& block, const Backward& given, Steps steps,
+                                const Sequences<T>& inputs, const Sequences<T>& hiddens) {
   using V = Vec<T>;
   constexpr int kGates = Cell::kGates, kParts = Cell::kParts, kTraces = Cell::kTraces;
-  const View<T> result(given.from_input);
-  const Batch batch = result.batch(2);
-  const int64_t units = result.size(-1) / kGates;
+  const View<T> states(given.before[0]);
+  const Batch batch = states.batch(2);
+  const int64_t units = states.size(-1);
+  Sequences<T> carried[kParts], before[kParts], own[kParts], trace;
+  for (int p = 0; p < kParts; ++p) {
+    carried[p].find(block, batch, given.carried[p]);
+    before[p].find(block, batch, given.before[p]);
+    own[p].find(block, batch, given.grads[p]);
+  }
+  trace.find(block, batch, given.trace);
+  int64_t start = states.size(-2);
+  for (int64_t t = steps.count - 1; t >= 0; --t) {
+    start -= steps.sizes[t];
+    const int64_t ahead = t ? -steps.sizes[t - 1] : 0;
+    const Active<T> active(
+        block, steps.sizes[t], [&](int i) { return carried[0].at(i, 0); },
+        [&](int i) { return hiddens.at(i, start); });
+    active.for_each_vector(units, [&](int i, int64_t j, int64_t n) {
+      V state[kParts], kept[kTraces], grads[kParts], from_input[kGates], from_hidden[kGates];
+      for (int p = 0; p < kParts; ++p) {
+        state[p] = before[p].read(i, start, j, n, ahead);
+        grads[p] = own[p].read(i, start, j, n, ahead) + load(carried[p].at(i, 0) + j, n);
+      }
+      for (int p = 0; p < kTraces; ++p) kept[p] = trace.read(i, start, p * units + j, n, ahead);
+      Cell::step_back(state, kept, grads, from_input, from_hidden);
+      for (int p = 0; p < kParts; ++p) store(carried[p].at(i, 0) + j, grads[p], n);
+      for (int g = 0; g < kGates; ++g) {
+        const int64_t place = g * units + j;
+        inputs.write(i, start, place, n, ahead, from_input[g]);
+        if (Cell::kSharesDiffer) hiddens.write(i, start, place, n, ahead, from_hidden[g]);
+      }
+    });
+    active.multiply(kGates * units, units, false);
+  }
+}
 
-  auto run = [&](const Block<T>& block) __attribute__((flatten)) {
-    Sequences<T> carried[kParts], before[kParts], own[kParts], trace, inputs, hiddens;
-    for (int p = 0; p < kParts; ++p) {
-      carried[p].find(block, batch, given.carried[p]);
-      before[p].find(block, batch, given.before[p]);
-      own[p].find(block, batch, given.grads[p]);
-    }
-    trace.find(block, batch, given.trace);
+template <class T, class Cell>
+int backward(ThreadPool pool, Backward given, Steps steps) {
+  const Batch batch = View<T>(given.from_input).batch(2);
+  auto run = [&](const Block<T>& block) {
+    Sequences<T> inputs, hiddens;
     inputs.find(block, batch, given.from_input);
     hiddens.find(block, batch, given.from_hidden);
-    int64_t start = result.size(-2);
-    for (int64_t t = steps.count - 1; t >= 0; --t) {
-      start -= steps.sizes[t];
-      const int64_t ahead = t ? -steps.sizes[t - 1] : 0;
-      const Active<T> active(
-          block, steps.sizes[t], [&](int i) { return carried[0].at(i, 0); },
-          [&](int i) { return hiddens.at(i, start); });
-      active.for_each_vector(units, [&](int i, int64_t j, int64_t n) {
-        V state[kParts], kept[kTraces], grads[kParts], from_input[kGates], from_hidden[kGates];
-        for (int p = 0; p < kParts; ++p) {
-          state[p] = before[p].read(i, start, j, n, ahead);
-          grads[p] = own[p].read(i, start, j, n, ahead) + load(carried[p].at(i, 0) + j, n);
-        }
-        for (int p = 0; p < kTraces; ++p) kept[p] = trace.read(i, start, p * units + j, n, ahead);
-        Cell::step_back(state, kept, grads, from_input, from_hidden);
-        for (int p = 0; p < kParts; ++p) store(carried[p].at(i, 0) + j, grads[p], n);
-        for (int g = 0; g < kGates; ++g) {
-          const int64_t place = g * units + j;
-          inputs.write(i, start, place, n, ahead, from_input[g]);
-          if (Cell::kSharesDiffer) hiddens.write(i, start, place, n, ahead, from_hidden[g]);
-        }
-      });
-      active.multiply(kGates * units, units, false);
-    }
+    step_back<T, Cell>(block, given, steps, inputs, hiddens);
   };
   return for_each_block<T>(pool, batch, steps.sizes[0], given.weight_strips, steps.count, run);
+}
+
+// What follows from the gates' gradients. A result that is empty is not wanted.
+struct Wanted {
+  // Those of the two weights, of the two biases and of the input.
+  const Tensor* results;
+  Tensor rows, input_weight;
+};
+
+template <class T>
+void sum_rows(T* out, Matrix<const T> x, int64_t rows, int64_t columns) {
+  for (int64_t j = 0; j < columns; j += kLanes<T>) {
+    auto add = [&](Vec<T> total, int64_t i) { return total + load(&x.row(i)[j], columns - j); };
+    store(out + j, fold<Vec<T>>(rows, add, plus), columns - j);
+  }
+}
+
+template <class T>
+void finish_slice(Wanted wanted, View<const T> before, int64_t slice,
+                  const Matrix<const T> (&shares)[2], int64_t gates) {
+  const Batch batch = before.batch(2);
+  const View<const T> factors[2] = {wanted.rows, before};
+  const int64_t rows = before.size(-2);
+  auto of = [&](auto view) { return matrix_of(view, batch, slice); };
+  for (int s = 0; s < 2; ++s) {
+    const View<T> weight = wanted.results[s], bias = wanted.results[2 + s];
+    multiply(of(weight), shares[s].transposed(), of(factors[s]), gates, rows, weight.size(-1));
+    sum_rows(bias.at(batch, slice), shares[s], rows, bias.size(-1));
+  }
+  const View<T> input = wanted.results[4];
+  multiply(of(input), shares[0], of(View<const T>(wanted.input_weight)), rows, gates,
+           input.size(-1));
+}
+
+// The backward pass and each slice's gradients, a few slices at a time, so that the gates'
+// gradients never leave the cache. Their room is [workers, slices at a time, rows, gates].
+template <class T, class Cell>
+int gradients(ThreadPool pool, Backward given, Wanted wanted, Steps steps) {
+  const View<const T> before(given.before[0]), strips(given.weight_strips);
+  const View<T> room[2] = {given.from_input, given.from_hidden};
+  const Batch batch = before.batch(2), places = room[0].batch(2);
+  const int64_t slices = batch.count(), workers = room[0].size(-4), group = room[0].size(-3);
+  const int64_t gates = room[0].size(-1), cost = slices * before.size(-2) * gates;
+  return parallel_for(pool, workers, cost, [&](int64_t begin, int64_t end) {
+    const int64_t last = slices * end / workers;
+    for (int64_t first = slices * begin / workers; first < last; first += group) {
+      const int64_t count = std::min(group, last - first);
+      Block<T> block, in_room;
+      block.right = strips.at(batch, first);
+      in_room.count = block.count = count * steps.sizes[0];
+      for (int i = 0; i < block.count; ++i) {
+        in_room.rows[i] = block.rows[i] = i % steps.sizes[0];
+        block.slices[i] = first + i / steps.sizes[0];
+        in_room.slices[i] = begin * group + i / steps.sizes[0];
+      }
+      Sequences<T> inputs, hiddens;
+      inputs.find(in_room, places, room[0]);
+      hiddens.find(in_room, places, room[1]);
+      step_back<T, Cell>(block, given, steps, inputs, hiddens);
+      for (int64_t i = 0; i < count; ++i) {
+        auto share = [&](int s) {
+          return Matrix<const T>{room[s].at(places, begin * group + i), gates, 1};
+        };
+        finish_slice(wanted, before, first + i, {share(0), share(1)}, gates);
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -239,6 +314,20 @@ EXPORT int batchrules_recurrent_backward(ThreadPool pool, int64_t kind, const in
   return with_dtype(from_input, [&](auto t) {
     return with_cell(kind, [&](auto cell) {
       return backward<decltype(t), decltype(cell)>(pool, given, {sizes, steps});
+    });
+  });
+}
+
+EXPORT int batchrules_recurrent_gradients(ThreadPool pool, int64_t kind, const int64_t* sizes,
+                                          int64_t steps, Tensor from_input, Tensor from_hidden,
+                                          const Tensor* carried, Tensor weight_strips,
+                                          const Tensor* before, Tensor trace, const Tensor* grads,
+                                          const Tensor* results, Tensor rows, Tensor input_weight) {
+  const Backward given{from_input, from_hidden, carried, weight_strips, before, trace, grads};
+  return with_dtype(from_input, [&](auto t) {
+    return with_cell(kind, [&](auto cell) {
+      return gradients<decltype(t), decltype(cell)>(pool, given, {results, rows, input_weight},
+                                                    {sizes, steps});
     });
   });
 }

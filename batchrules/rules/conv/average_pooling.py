@@ -12,7 +12,7 @@ from batchrules.rules.sizes import WORTH_PYTHON
 family = Family("pooling")
 
 _WHY = "is several times slower for blocks that tile the image"
-_IS_LARGE = only.cpu("self") & only.large(WORTH_PYTHON)
+_IS_LARGE = native.BUILT & only.cpu("self") & only.large(WORTH_PYTHON)
 # The kernels take a row at a time, and forward they have vectors for blocks of this width alone.
 _SHORTEST_ROW, _PAIR = 4, 2
 

@@ -26,7 +26,8 @@ _MOST_GROWTH = 4
 @family.rule(
     aten.convolution_backward.default,
     replaces="is slower at the gradient of an input with few channels",
-    when=only.cpu("input")
+    when=native.BUILT
+    & only.cpu("input")
     & only.batched("grad_output")
     & only.shared("weight")
     & only.dtype("weight", torch.float32)  # oneDNN serves no float64.

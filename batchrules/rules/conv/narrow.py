@@ -29,7 +29,10 @@ _LONGEST_STRIDE = 2
 @family.rule(
     aten.convolution.default,
     replaces="is several times slower for few channels",
-    when=only.cpu("input") & only.batched("input") & only.large(WORTH_PYTHON, "input"),
+    when=native.BUILT
+    & only.cpu("input")
+    & only.batched("input")
+    & only.large(WORTH_PYTHON, "input"),
 )
 def narrow_convolution(x: Batched, weight: Batched, bias: Batched | None, *options: Any) -> Any:
     window = _window(x, weight, *options)
@@ -51,7 +54,7 @@ def narrow_convolution(x: Batched, weight: Batched, bias: Batched | None, *optio
 @family.rule(
     aten.convolution_backward.default,
     replaces="is several times slower for few channels",
-    when=only.cpu("input") & only.batched("grad_output") & only.large(WORTH_PYTHON),
+    when=native.BUILT & only.cpu("input") & only.batched("grad_output") & only.large(WORTH_PYTHON),
 )
 def narrow_convolution_backward(
     grad: Batched, x: Batched, weight: Batched, bias_sizes: list[int] | None, *rest: Any

@@ -51,7 +51,9 @@ def keep_the_fused_backward(op: OpOverload, x: Tensor) -> Any:
 
 
 @family.rule(
-    aten.mish.default, replaces="is several times slower on the CPU", when=only.large(WORTH_PYTHON)
+    aten.mish.default,
+    replaces="is several times slower on the CPU",
+    when=native.BUILT & only.large(WORTH_PYTHON),
 )
 def mish(x: Batched) -> Any:
     if not _suits_kernel(x):

@@ -41,7 +41,7 @@ class _Scan(torch.autograd.Function):
         weights, rows, initial, _ = _unpack(plan, tensors)
         if not _suits_kernels(plan, tensors):
             return unrolled.forward(plan, weights, rows, initial)
-        layer = _fused(plan, weights, rows)
+        layer = _fused(plan, weights.w_hh, rows)
         return layer.forward(weights.from_input(rows), weights.b_hh, initial, plan.keeps_trace)
 
     @staticmethod
@@ -64,22 +64,13 @@ class _Scan(torch.autograd.Function):
             for grad, state in zip(given, states, strict=False)
         ]
         operands = *weights, rows, *before, *trace, *grads
-        from_input, from_hidden, projected, *grad_initial = (
-            _apply(_ScanBack, plan, *operands)
-            if ask.allows_reverse_only_function()
-            else _retraced_backward(plan, *operands)
-        )
-        from_hidden = from_input if from_hidden is None else from_hidden
-        formulas = (
-            lambda: from_input.mT @ rows,
-            lambda: from_hidden.mT @ before[0],
-            lambda: from_input.sum(-2),
-            lambda: from_hidden.sum(-2),
-            lambda: projected.mT @ plan.cell.apply(weights, rows, before).state[0],
-            lambda: from_input @ weights.w_ih,
-        )
-        needed = zip(formulas, ctx.needs_input_grad[1:], strict=False)
-        return None, *(formula() if need else None for formula, need in needed), *grad_initial
+        plan = dataclasses.replace(plan, wanted=ctx.needs_input_grad[1 : _WEIGHTS + 2])
+        if not ask.allows_reverse_only_function():
+            return None, *_retraced_gradients(plan, *operands)
+        is_per_sample = ask.transforms() in (["Vmap"], ["Vmap", "Grad"])
+        if is_per_sample and any(plan.wanted[:_WEIGHTS]) and len(trace) == 1 and rows.is_cpu:
+            return None, *_apply(_ScanGradients, plan, *operands)
+        return None, *_gradients(plan, *operands)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, plan: Plan, *tensors: Any) -> Any:
@@ -99,7 +90,7 @@ class _ScanBack(torch.autograd.Function):
         trace, grads = rest[: -len(before)], rest[-len(before) :]
         if len(trace) == 1:  # The C++ kernel's, or that of a cell with only one part.
             if _suits_kernels(plan, tensors):
-                layer = _fused(plan, weights, rows)
+                layer = _fused(plan, weights.w_hh, rows)
                 from_input, from_hidden, *carried = layer.backward(before, trace[0], grads)
                 return from_input, from_hidden, None, *carried
             trace = trace[0].split(before[-1].size(-1), -1)
@@ -112,15 +103,7 @@ class _ScanBack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        # ``vjp`` fails on the wrapper of a transform that has ended. Any op takes that off.
-        saved = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
-        places = range(len(saved))
-
-        def replay(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-            return _by_place(_retraced_backward(ctx.plan, *map(tensors.get, places)))
-
-        (found,) = torch.func.vjp(replay, _by_place(saved))[1](_by_place(grads))
-        return None, *map(found.get, places)
+        return _replayed(_retraced_backward, ctx, grads)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, plan: Plan, *tensors: Any) -> Any:
@@ -129,14 +112,83 @@ class _ScanBack(torch.autograd.Function):
         return _batch(_ScanBack, plan, tensors, in_dims[1:], info.batch_size, is_jacobian)
 
 
+class _ScanGradients(torch.autograd.Function):
+    """``_gradients``, for a vmap to make one kernel of. It takes what ``_ScanBack`` does."""
+
+    setup_context = staticmethod(_ScanBack.setup_context)
+
+    @staticmethod
+    def forward(plan: Plan, *tensors: Any) -> Sequence[Any]:
+        return _gradients(plan, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return _replayed(_retraced_gradients, ctx, grads)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, plan: Plan, *tensors: Any) -> Any:
+        operands = _operands(tensors, in_dims[1:], info.batch_size)
+        if _suits_kernels(plan, tensors):
+            are_shared = all(dim is None for dim in in_dims[1 : _WEIGHTS + 1])
+            w_ih, w_hh = tensors[:2] if are_shared else (x.expand() for x in operands[:2])
+            rows, *rest = (x.expand() for x in operands[_WEIGHTS:])
+            layer, parts = _fused(plan, w_hh, rows), plan.cell.state_parts
+            if layer.has_gradients():
+                wanted = *plan.wanted[:4], plan.wanted[-1]
+                found = layer.gradients(
+                    wanted, w_ih, rows, rest[:parts], rest[parts], rest[-parts:]
+                )
+                return _batches_first((*found[:4], None, *found[4:]))
+        return _values_and_dims(per_sample(_gradients, plan, *operands))
+
+
+def _gradients(plan: Plan, *tensors: Any) -> Sequence[Any]:
+    """The wanted ones of the weights and the input's rows, then those of the initial state."""
+    return _from_gates(plan, tensors, *_apply(_ScanBack, plan, *tensors))
+
+
+def _retraced_gradients(plan: Plan, *tensors: Any) -> Sequence[Any]:
+    return _from_gates(plan, tensors, *_retraced_backward(plan, *tensors))
+
+
+def _from_gates(
+    plan: Plan, tensors: Any, from_input: Tensor, from_hidden: Any, projected: Any, *of_initial: Any
+) -> Sequence[Any]:
+    weights, rows, before, _ = _unpack(plan, tensors)
+    from_hidden = from_input if from_hidden is None else from_hidden
+    formulas = (
+        lambda: from_input.mT @ rows,
+        lambda: from_hidden.mT @ before[0],
+        lambda: from_input.sum(-2),
+        lambda: from_hidden.sum(-2),
+        lambda: projected.mT @ plan.cell.apply(weights, rows, before).state[0],
+        lambda: from_input @ weights.w_ih,
+    )
+    needed = zip(formulas, plan.wanted, strict=True)
+    return *(formula() if need else None for formula, need in needed), *of_initial
+
+
+def _replayed(function: Any, ctx: Any, grads: Sequence[Tensor | None]) -> Any:
+    """The backward of a Function that saved its operands, from a ``function`` that equals it."""
+    # ``vjp`` fails on the wrapper of a transform that has ended. Any op takes that off.
+    saved = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+    places = range(len(saved))
+
+    def replay(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        return _by_place(function(ctx.plan, *map(tensors.get, places)))
+
+    (found,) = torch.func.vjp(replay, _by_place(saved))[1](_by_place(grads))
+    return None, *map(found.get, places)
+
+
 def _suits_kernels(plan: Plan, tensors: Sequence[Any]) -> bool:
     weights, given = Weights(*tensors[:_WEIGHTS]), (t for t in tensors if t is not None)
     steps = len(plan.steps.sizes)
     return weights.projection is None and native.recurrent.serves(steps, weights.w_hh, *given)
 
 
-def _fused(plan: Plan, weights: Weights, rows: Tensor) -> native.recurrent.Layer:
-    return native.recurrent.Layer(plan.cell.name, plan.steps.sizes, weights.w_hh, rows.shape[:-2])
+def _fused(plan: Plan, w_hh: Tensor, rows: Tensor) -> native.recurrent.Layer:
+    return native.recurrent.Layer(plan.cell.name, plan.steps.sizes, w_hh, rows.shape[:-2])
 
 
 def _retraced_backward(plan: Plan, *tensors: Any) -> Sequence[Any]:
@@ -162,16 +214,12 @@ def _batch(
     function: Any, plan: Plan, tensors: Any, dims: Any, batch_size: int, op_by_op: bool = False
 ) -> Any:
     """With shared weights the batch is more sequences. Otherwise it is more models."""
-    operands: list[Any] = [
-        None if tensor is None else Batched(tensor, dim, batch_size)
-        for tensor, dim in zip(tensors, dims, strict=True)
-    ]
+    operands = _operands(tensors, dims, batch_size)
     shares_weights = all(dim is None for dim in dims[:_WEIGHTS])
     if shares_weights and tensors[0].dim() == 2 and _suits_kernels(plan, tensors):
         # Nothing further out records, and the kernels take each slice's sequences where they lie.
         slices = (x.expand() for x in operands[_WEIGHTS:])
-        results = function.forward(plan, *tensors[:_WEIGHTS], *slices)
-        return results, tuple(y if y is None else 0 for y in results)
+        return _batches_first(function.forward(plan, *tensors[:_WEIGHTS], *slices))
     if op_by_op or not batch_size:
         plain = _Scan.forward if function is _Scan else _retraced_backward
         results = per_sample(plain, plan, *operands)
@@ -185,7 +233,22 @@ def _batch(
     else:
         results = apply_flat(function, plan, *(x and x.expand() for x in operands))
         results = [y if y is None else Batched(y) for y in results]
+    return _values_and_dims(results)
+
+
+def _operands(tensors: Any, dims: Any, batch_size: int) -> list[Any]:
+    return [
+        None if tensor is None else Batched(tensor, dim, batch_size)
+        for tensor, dim in zip(tensors, dims, strict=True)
+    ]
+
+
+def _values_and_dims(results: Sequence[Batched | None]) -> Any:
     return tuple(y and y.value for y in results), tuple(y and y.dim for y in results)
+
+
+def _batches_first(results: Sequence[Tensor | None]) -> Any:
+    return results, tuple(y if y is None else 0 for y in results)
 
 
 def _unpack(plan: Plan, tensors: Sequence[Any]) -> tuple[Weights, Tensor, Tensors, Tensors]:

@@ -21,6 +21,8 @@ class Plan:
     cell: Cell
     steps: Steps
     keeps_trace: bool = False
+    # In a backward pass, which of the weights and the input's rows want a gradient.
+    wanted: tuple[bool, ...] = ()
 
 
 def forward(plan: Plan, weights: Weights, rows: Tensor, state: Tensors) -> tuple[Tensor, ...]:

@@ -22,7 +22,7 @@ _MANY_SELECTED = WORTH_PYTHON // 32
     aten.max.dim,
     replaces="is several times slower on the CPU",
     with_op=True,
-    when=only.large(WORTH_PYTHON),
+    when=native.BUILT & only.large(WORTH_PYTHON),
 )
 def extreme_along(op: OpOverload, x: Batched, dim: int, keepdim: bool) -> Any:
     if not -x.ndim <= dim < x.ndim:

@@ -20,7 +20,8 @@ _LONGEST_RUN, _LARGEST_TILE = 12, 64
 @family.rule(
     aten.clone,
     replaces="is several times slower for small tiles on the CPU",
-    when=only.equal("memory_format", torch.contiguous_format)
+    when=native.BUILT
+    & only.equal("memory_format", torch.contiguous_format)
     & only.large(WORTH_PYTHON)
     & only.cpu("self")
     & only.strided("self"),

@@ -9,7 +9,7 @@ from torch.profiler import profile
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
-from batchrules import loop
+from batchrules import loop, native
 from batchrules.testing import check_derivatives
 from tests.helpers import rand
 from tests.rules.recurrent.models import (
@@ -118,7 +118,7 @@ def test_functionalize():
 def test_weight_gradients_are_formed_once(kind):
     module = NETWORKS[kind]()
     per_sample = vmap(grad(lambda *args: score(functional(module)(*args))), (None, 0))
-    with profile() as calls:
+    with profile() as calls, native.disabled():  # The C++ kernel leaves ATen no product at all.
         per_sample(weights_of(module), torch.randn(4, 9, FEATURES))
     assert sum(call.name == "aten::bmm" for call in calls.events()) == 2
 

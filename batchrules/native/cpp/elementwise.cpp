@@ -1,12 +1,12 @@
-// mish(x) = x tanh(log(1 + e^x)) and its derivative, from one exponential where ATen takes three.
+// Elementwise functions that are made of an exponential.
 #include "call.h"
 #include "exponential.h"
 
 namespace batchrules {
 namespace {
 
-// With n = (1 + e^x)^2 - 1, the tanh is n / (n + 2). Each side of zero has the form of it that
-// keeps its digits, and that survives an infinite n.
+// mish(x) = x tanh(log(1 + e^x)). With n = (1 + e^x)^2 - 1, the tanh is n / (n + 2). Each side of
+// zero has the form of it that keeps its digits, and that survives an infinite n.
 template <class V>
 struct Damping {
   explicit Damping(V x) : grown(exp(x)) {
@@ -41,16 +41,28 @@ const T* start_of(View<const T> flat) {
   return flat.at(flat.batch(1), 0);
 }
 
-}  // namespace
-
-EXPORT int batchrules_mish(ThreadPool pool, Tensor out, Tensor x) {
+template <class Function>
+int map(ThreadPool pool, Tensor out, Tensor x, Function function) {
   return with_dtype(x, [&](auto t) {
     using T = decltype(t);
-    return fill<T>(pool, out, [values = start_of<T>(x)](int64_t i, int64_t left) {
-      const Vec<T> value = load(values + i, left);
-      return value * Damping(value).value;
+    return fill<T>(pool, out, [=, values = start_of<T>(x)](int64_t i, int64_t left) {
+      return function(load(values + i, left));
     });
   });
+}
+
+}  // namespace
+
+EXPORT int batchrules_exp(ThreadPool pool, Tensor out, Tensor x) {
+  return map(pool, out, x, [](auto value) { return exp(value); });
+}
+
+EXPORT int batchrules_tanh(ThreadPool pool, Tensor out, Tensor x) {
+  return map(pool, out, x, [](auto value) { return tanh(value); });
+}
+
+EXPORT int batchrules_mish(ThreadPool pool, Tensor out, Tensor x) {
+  return map(pool, out, x, [](auto value) { return value * Damping(value).value; });
 }
 
 EXPORT int batchrules_mish_backward(ThreadPool pool, Tensor out, Tensor grad, Tensor x) {
