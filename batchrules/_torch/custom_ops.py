@@ -17,6 +17,8 @@ from batchrules._torch.dispatcher import Kernel, OpOverload
 
 _C: Any = torch._C
 _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_BARE_KEYS = layers.keyset("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU").raw_repr()
+_DEFAULT_KEYS = layers.keyset("BackendSelect", "ADInplaceOrView").raw_repr()
 
 
 def thread_pool() -> ctypes.c_void_p:
@@ -32,11 +34,9 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def are_bare(*tensors: Tensor) -> bool:
     """Whether these are just CPU memory, and no mode, tracer or autograd would see an op on it."""
-    bare = layers.keyset("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU").raw_repr()
-    default = layers.keyset("BackendSelect", "ADInplaceOrView").raw_repr()
     return (
-        not _C._dispatch_tls_local_include_set().raw_repr() & ~default
-        and all(not _C._dispatch_keys(tensor).raw_repr() & ~bare for tensor in tensors)
+        not _C._dispatch_tls_local_include_set().raw_repr() & ~_DEFAULT_KEYS
+        and all(not _C._dispatch_keys(tensor).raw_repr() & ~_BARE_KEYS for tensor in tensors)
         and not (torch.is_grad_enabled() and _C._any_requires_grad(*tensors))
         and not (layers.is_autocast_on() or layers.in_forward_mode())
     )

@@ -29,7 +29,7 @@ SUSPENDED_BY_VMAP = (
 )
 AUTOGRAD = ("AutogradFunctionality", "AutogradNestedTensor", "AutogradOther")
 # Asking an enum of pybind11 for its name searches its members.
-_KINDS = {kind: name for name, kind in _F.TransformType.__members__.items()}
+_KINDS = {kind.value: name for name, kind in _F.TransformType.__members__.items()}
 
 current_level: Callable[[], int | None] = _F.maybe_current_level
 # From a tensor and a level to the physical tensor and its batch dim, and back.
@@ -42,7 +42,7 @@ def transforms() -> list[str]:
 
     A rewrite sees them all. A rule sees those outside the vmap that it serves.
     """
-    return [_KINDS[layer.key()] for layer in _F.get_interpreter_stack() or ()]
+    return [_KINDS[layer.key().value] for layer in _F.get_interpreter_stack() or ()]
 
 
 def under_vmap() -> bool:
@@ -99,7 +99,7 @@ def derivatives(*tensors: Tensor | None) -> dict[int, str]:
 
     A tangent from ``torch.autograd.forward_ad`` counts as that of a "Jvp" at level 0.
     """
-    kinds = {layer.level(): _KINDS[layer.key()] for layer in _F.get_interpreter_stack() or ()}
+    kinds = {layer.level(): _KINDS[layer.key().value] for layer in _F.get_interpreter_stack() or ()}
     if "Jvp" not in kinds.values() and in_forward_mode():
         kinds[0] = "Jvp"
     found: dict[int, str] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -133,10 +134,10 @@ def status() -> str:
 
 def _to_c(arg: Argument) -> Any:
     """The layout of a tensor is that of ``Tensor`` in ``cpp/call.h``."""
-    if isinstance(arg, list):
-        return (ctypes.POINTER(ctypes.c_int64) * len(arg))(*map(_to_c, arg))
     if isinstance(arg, Tensor):
         arg = (arg.data_ptr(), arg.element_size(), arg.dim(), *arg.shape, *arg.stride())
     if isinstance(arg, tuple):
-        return (ctypes.c_int64 * len(arg))(*arg)
+        return array.array("q", arg).tobytes()  # Several times faster than an array of ctypes.
+    if isinstance(arg, list):
+        return (ctypes.c_char_p * len(arg))(*map(_to_c, arg))
     return ctypes.c_double(arg) if isinstance(arg, float) else ctypes.c_int64(arg)

@@ -73,27 +73,28 @@ class Layer:
         self, from_input: Tensor, bias: Tensor | None, initial: Sequence[Tensor], keeps_trace: bool
     ) -> tuple[Tensor, ...]:
         """Each part of the state after every step, then the trace if that is kept."""
-        cell, rows, units, gates = self._cell, self._rows, self._units, self._gates
-        if bias is None:
-            bias = from_input.new_zeros(gates)
-        else:
-            self._check(bias, (*self._models, gates))
-        results = [self._new(rows, units) for _ in range(cell.state_parts)]
-        if keeps_trace:
-            results.append(self._new(rows, cell.trace_parts * units))
-        from_hidden = self._new(self._sequences, gates)
-        library.call(
-            "recurrent",
-            *self._plan,
-            results,
-            keeps_trace,
-            from_hidden,
-            self._dense(from_input, rows, gates),
-            self._strips(self._w_hh.mT),
-            op.dense_rows(bias).unsqueeze(-2).expand_as(from_hidden),
-            self._state(initial, self._sequences),
-        )
-        return tuple(results)
+        from_input = self._dense(from_input, self._rows, self._gates)
+        return self._go_forward(from_input, bias, initial, keeps_trace, [])
+
+    def projects(self, w_ih: Tensor) -> bool:
+        """Whether ``forward_from_rows`` serves: many sequences must share a small weight."""
+        are_many = math.prod(self._slices) * self._sequences >= 4 * _TILE_ROWS
+        return are_many and not self._models and w_ih.nbytes <= _MOST_WEIGHT_BYTES // 4
+
+    def forward_from_rows(
+        self,
+        rows: Tensor,
+        w_ih: Tensor,
+        b_ih: Tensor | None,
+        b_hh: Tensor | None,
+        initial: Sequence[Tensor],
+        keeps_trace: bool,
+    ) -> tuple[Tensor, ...]:
+        """``forward``, which makes the input's share of the gates step by step, in the cache."""
+        self._check(w_ih, (self._gates, rows.size(-1)))
+        rows, room = self._dense(rows, self._rows, w_ih.size(1)), self._gates_room()
+        projection = [rows, self._strips(w_ih.mT), self._bias(b_ih, room)]
+        return self._go_forward(room, b_hh, initial, keeps_trace, projection)
 
     def backward(
         self, before: Sequence[Tensor], trace: Tensor, grads: Sequence[Tensor]
@@ -145,6 +146,43 @@ class Layer:
         """How many slices go through the steps together."""
         return 1 if self._models else max(_TILE_ROWS // max(self._sequences, 1), 1)
 
+    def _go_forward(
+        self,
+        from_input: Tensor,
+        bias: Tensor | None,
+        initial: Sequence[Tensor],
+        keeps_trace: bool,
+        projection: list[Tensor],
+    ) -> tuple[Tensor, ...]:
+        cell, rows, units = self._cell, self._rows, self._units
+        results = [self._new(rows, units) for _ in range(cell.state_parts)]
+        if keeps_trace:
+            results.append(self._new(rows, cell.trace_parts * units))
+        from_hidden = self._gates_room()
+        library.call(
+            "recurrent",
+            *self._plan,
+            results,
+            keeps_trace,
+            from_hidden,
+            from_input,
+            self._strips(self._w_hh.mT),
+            self._bias(bias, from_hidden),
+            self._state(initial, self._sequences),
+            projection,
+            bool(projection),
+        )
+        return tuple(results)
+
+    def _gates_room(self) -> Tensor:
+        return self._new(self._sequences, self._gates)
+
+    def _bias(self, bias: Tensor | None, room: Tensor) -> Tensor:
+        if bias is None:
+            return room.new_zeros(self._gates).expand_as(room)
+        self._check(bias, (*self._models, self._gates))
+        return op.dense_rows(bias).unsqueeze(-2).expand_as(room)
+
     def _go_back(
         self,
         kernel: str,
@@ -173,7 +211,7 @@ class Layer:
 
     def _strips(self, matrices: Tensor) -> Tensor:
         """The right factors of all steps, laid out for them. One that slices share stays one."""
-        for dim in range(len(self._models)):
+        for dim in range(matrices.dim() - 2):
             if matrices.stride(dim) == 0:
                 matrices = matrices.narrow(dim, 0, 1)
         *models, depth, columns = matrices.shape

@@ -133,6 +133,25 @@ def test_more_sequences_than_fit_in_one_block_and_more_units_than_in_one_sum(cel
 
 
 @every_cell
+@pytest.mark.parametrize("inputs", [1, 17, 130])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_kernel_makes_the_inputs_share_as_a_product_does(cell, inputs, has_bias, dtype):
+    (rng,), gates = seeded(1), CELLS[cell].gates * 19
+
+    def some(*shape):
+        return relaid(torch.randn(shape, dtype=dtype) / 4, rng)
+
+    layer = Layer(cell, [3, 3, 2, 1], some(gates, 19), (5, 7))
+    rows, w_ih, b_ih = some(5, 7, 9, inputs), some(gates, inputs), some(gates) if has_bias else None
+    rest = some(gates), [some(5, 7, 3, 19) for _ in range(CELLS[cell].state_parts)], True
+    assert layer.projects(w_ih)
+    actual = layer.forward_from_rows(rows, w_ih, b_ih, *rest)
+    expected = layer.forward(nn.functional.linear(rows, w_ih, b_ih), *rest)
+    for pair in zip(actual, expected, strict=True):
+        assert_close_to_rounding(*pair)
+
+
+@every_cell
 def test_bits_do_not_depend_on_the_threads(cell, dtype):
     gates, parts = CELLS[cell].gates * 40, CELLS[cell].state_parts
     layer = Layer(cell, [3] * 9, torch.randn(gates, 40, dtype=dtype) / 9, (23,))

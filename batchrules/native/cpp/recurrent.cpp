@@ -51,7 +51,7 @@ class Sequences {
 template <class T>
 struct Active {
   template <class Out, class In>
-  Active(const Block<T>& block, int64_t size, Out out_of, In in_of) : strips(block.right) {
+  Active(const Block<T>& block, int64_t size, Out out_of, In in_of) {
     for (int i = 0; i < block.count; ++i) {
       if (block.rows[i] >= size) continue;
       places[count] = i, outs[count] = out_of(i), ins[count] = in_of(i);
@@ -60,7 +60,7 @@ struct Active {
   }
 
   // Each `out` gets, or gains, its `in` times the weights.
-  void multiply(int64_t depth, int64_t columns, bool overwrites) const {
+  void multiply(const T* strips, int64_t depth, int64_t columns, bool overwrites) const {
     for (int64_t j = 0; j < columns; j += kStripColumns<T>) {
       for (int64_t k = 0; k < depth; k += kDepth) {
         add_strip_product<T>({outs, j, overwrites && !k}, {ins, k}, count,
@@ -78,7 +78,6 @@ struct Active {
     }
   }
 
-  const T* strips;
   int count = 0, places[kBlockRows];
   T* outs[kBlockRows];
   const T* ins[kBlockRows];
@@ -108,6 +107,9 @@ struct Forward {
   // The bias has a row for each sequence too.
   Tensor from_input, weight_strips, bias;
   const Tensor* initial;
+  // Where the input's share is yet to be made: the input, its weight's strips and its bias. Then
+  // `from_input` is room, as `from_hidden` is.
+  const Tensor* projection;
 };
 
 template <class T, class Cell>
@@ -118,7 +120,7 @@ int forward(ThreadPool pool, Forward given, Steps steps) {
   const int64_t units = View<T>(given.results[0]).size(-1);
 
   auto run = [&](const Block<T>& block) __attribute__((flatten)) {
-    Sequences<T> states[kParts], initial[kParts], trace, inputs, hiddens, bias;
+    Sequences<T> states[kParts], initial[kParts], trace, inputs, hiddens, bias, rows, input_bias;
     for (int p = 0; p < kParts; ++p) {
       states[p].find(block, batch, given.results[p]);
       initial[p].find(block, batch, given.initial[p]);
@@ -127,6 +129,10 @@ int forward(ThreadPool pool, Forward given, Steps steps) {
     inputs.find(block, batch, given.from_input);
     hiddens.find(block, batch, given.from_hidden);
     bias.find(block, batch, given.bias);
+    if (given.projection) {
+      rows.find(block, batch, given.projection[0]);
+      input_bias.find(block, batch, given.projection[2]);
+    }
     int64_t start = 0, previous = 0;
     for (int64_t t = 0; t < steps.count; ++t) {
       const Sequences<T>* before = t ? states : initial;
@@ -134,12 +140,21 @@ int forward(ThreadPool pool, Forward given, Steps steps) {
           block, steps.sizes[t], [&](int i) { return hiddens.at(i, 0); },
           [&](int i) { return before[0].at(i, previous); });
       const int64_t ahead = steps.sizes[t];
-      active.multiply(units, kGates * units, true);
+      active.multiply(block.right, units, kGates * units, true);
+      if (given.projection) {
+        const View<const T> strips(given.projection[1]);
+        const Active<T> projecting(
+            block, steps.sizes[t], [&](int i) { return inputs.at(i, 0); },
+            [&](int i) { return rows.at(i, start); });
+        projecting.multiply(strips.at(batch, 0), strips.size(-2), kGates * units, true);
+      }
       active.for_each_vector(units, [&](int i, int64_t j, int64_t n) {
         V from_input[kGates], from_hidden[kGates], state[kParts], kept[kTraces];
         for (int g = 0; g < kGates; ++g) {
           const int64_t place = g * units + j;
-          from_input[g] = inputs.read(i, start, place, n, ahead);
+          from_input[g] = given.projection ? load(inputs.at(i, 0) + place, n) +
+                                                 load(input_bias.at(i, 0) + place, n)
+                                           : inputs.read(i, start, place, n, ahead);
           from_hidden[g] = load(hiddens.at(i, 0) + place, n) + load(bias.at(i, 0) + place, n);
         }
         for (int p = 0; p < kParts; ++p) state[p] = load(before[p].at(i, previous) + j, n);
@@ -204,7 +219,7 @@ template <class T, class Cell>
         if (Cell::kSharesDiffer) hiddens.write(i, start, place, n, ahead, from_hidden[g]);
       }
     });
-    active.multiply(kGates * units, units, false);
+    active.multiply(block.right, kGates * units, units, false);
   }
 }
 
@@ -296,9 +311,10 @@ EXPORT int batchrules_strips(ThreadPool pool, Tensor out, Tensor b) {
 EXPORT int batchrules_recurrent(ThreadPool pool, int64_t kind, const int64_t* sizes, int64_t steps,
                                 const Tensor* results, int64_t keeps_trace, Tensor from_hidden,
                                 Tensor from_input, Tensor weight_strips, Tensor bias,
-                                const Tensor* initial) {
-  const Forward given{results,       keeps_trace != 0, from_hidden, from_input,
-                      weight_strips, bias,             initial};
+                                const Tensor* initial, const Tensor* projection,
+                                int64_t projects) {
+  const Forward given{results, keeps_trace != 0, from_hidden, from_input,
+                      weight_strips, bias, initial, projects ? projection : nullptr};
   return with_dtype(from_input, [&](auto t) {
     return with_cell(kind, [&](auto cell) {
       return forward<decltype(t), decltype(cell)>(pool, given, {sizes, steps});

@@ -95,4 +95,4 @@ def _layer(
     steps, weights = Steps([width] * length), Weights(w_ih, w_hh, bias)
     rows, hy, cy = run_layer(LSTM(), steps, weights, input.flatten(0, 1), state, reverse)
     output = torch.unflatten(rows, 0, (length, width)).contiguous()
-    return output, hy.view_as(hx), cy.view_as(cx)
+    return output, hy.view_as(hx).clone(), cy.view_as(cx).clone()  # No views of the output.

@@ -38,10 +38,17 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(plan: Plan, *tensors: Any) -> Tensors:
+        if _suits_kernels(plan, tensors):
+            return _Scan.by_kernel(plan, *tensors)
+        return unrolled.forward(plan, *_unpack(plan, tensors)[:3])
+
+    @staticmethod
+    def by_kernel(plan: Plan, *tensors: Any) -> Tensors:
         weights, rows, initial, _ = _unpack(plan, tensors)
-        if not _suits_kernels(plan, tensors):
-            return unrolled.forward(plan, weights, rows, initial)
         layer = _fused(plan, weights.w_hh, rows)
+        if layer.projects(weights.w_ih):
+            operands = rows, weights.w_ih, weights.b_ih, weights.b_hh
+            return layer.forward_from_rows(*operands, initial, plan.keeps_trace)
         return layer.forward(weights.from_input(rows), weights.b_hh, initial, plan.keeps_trace)
 
     @staticmethod
@@ -219,7 +226,8 @@ def _batch(
     if shares_weights and tensors[0].dim() == 2 and _suits_kernels(plan, tensors):
         # Nothing further out records, and the kernels take each slice's sequences where they lie.
         slices = (x.expand() for x in operands[_WEIGHTS:])
-        return _batches_first(function.forward(plan, *tensors[:_WEIGHTS], *slices))
+        run = _Scan.by_kernel if function is _Scan else function.forward
+        return _batches_first(run(plan, *tensors[:_WEIGHTS], *slices))
     if op_by_op or not batch_size:
         plain = _Scan.forward if function is _Scan else _retraced_backward
         results = per_sample(plain, plan, *operands)

@@ -19,6 +19,7 @@ class Steps:
         if not sizes:
             raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
         self.sizes = sizes
+        self._are_equal = sizes[0] == sizes[-1]
 
     def times(self, copies: int) -> Steps:
         """The layout once every row has become ``copies`` adjacent rows."""
@@ -30,15 +31,19 @@ class Steps:
 
     def previous(self, initial: Tensor, rows: Tensor) -> Tensor:
         """For each row, the one before it in its sequence."""
+        if self._are_equal:
+            return torch.cat([initial, rows.narrow(-2, 0, rows.size(-2) - self.sizes[0])], -2)
         return torch.cat([initial, *self._continued_and_last(rows)[0::2]], -2)
 
     def last(self, rows: Tensor) -> Tensor:
-        """Each sequence's last row."""
+        """Each sequence's last row. This may be a view."""
+        if self._are_equal:
+            return rows.narrow(-2, rows.size(-2) - self.sizes[0], self.sizes[0])
         return torch.cat(self._continued_and_last(rows)[::-2], -2)
 
     def reverse(self, rows: Tensor) -> Tensor:
         """Each sequence backwards."""
-        if self.sizes[0] == self.sizes[-1]:
+        if self._are_equal:
             by_step = torch.unflatten(rows, -2, (len(self.sizes), self.sizes[0]))
             return by_step.flip(-3).flatten(-3, -2)
         starts = [0, *itertools.accumulate(self.sizes)]
