@@ -626,6 +626,7 @@ indexing rule scatter_add_
 indexing rule scatter_reduce.two
 indexing rule scatter_reduce_.two
 indexing rule searchsorted.Scalar
+indexing rule searchsorted.Tensor
 indexing rule segment_reduce
 indexing rule select_scatter
 indexing rule slice_scatter

@@ -25,7 +25,7 @@ def relaid(tensor, rng):
 
     The gaps hold NaN, and the last element ends the allocation, so stray reads show.
     """
-    if rng.random() < 0.4:
+    if rng.random() < 0.4 or not tensor.numel():
         return tensor.contiguous()
     order = list(range(tensor.dim()))
     if rng.random() < 0.5:

@@ -61,18 +61,26 @@ def race(
     contenders: dict[str, Contender], seconds_per_turn: float | None = None
 ) -> dict[str, float]:
     """Seconds per call: the median over the rounds of each turn's fastest call."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    return race_each([contenders], seconds_per_turn)[0]
+
+
+def race_each(
+    races: list[dict[str, Contender]], seconds_per_turn: float | None = None
+) -> list[dict[str, float]]:
+    """``race`` several jobs, whose contenders of one name take their turn together. Installing
+    takes longer than a short job's turn, and leaves the caches cold."""
+    times: list[dict[str, list[float]]] = [{name: [] for name in race} for race in races]
     # A turn inherits the allocator's state from the one before, so the order must vary.
     order = random.Random(0)
     for _ in range(settings.rounds):
-        for name, contender in order.sample(list(contenders.items()), len(contenders)):
-            if contender.has_one_turn and times[name]:
+        for name, first in order.sample(list(races[0].items()), len(races[0])):
+            if first.has_one_turn and times[0][name]:
                 continue
-            with contender.turn():
-                times[name].append(
-                    _fastest(contender.run, seconds_per_turn or settings.seconds_per_turn)
-                )
-    return {name: statistics.median(turns) for name, turns in times.items()}
+            with first.turn():
+                for contenders, turns in zip(races, times, strict=True):
+                    seconds = seconds_per_turn or settings.seconds_per_turn
+                    turns[name].append(_fastest(contenders[name].run, seconds))
+    return [{name: statistics.median(turns[name]) for name in turns} for turns in times]
 
 
 def _fastest(run: Callable[[], Any], seconds: float) -> float:

@@ -189,6 +189,33 @@ def _scatter_rows(draw: random.Random) -> Workload | None:
     return Workload(scatter, (x, torch.randint(rows, (batch, count)), source), (0, 0, 0))
 
 
+def _masked(draw: random.Random) -> Workload | None:
+    batch, rows, columns = (between(draw, *bits) for bits in ((1, 8), (0, 9), (2, 9)))
+    if batch * rows * columns > _MOST_ELEMENTS:
+        return None
+    x = torch.randn(batch, rows, columns)
+    mask = (torch.rand(rows, columns) < draw.random()).expand_as(x).contiguous()
+    functions = torch.masked_select, lambda x, m: x.masked_scatter(m, x), lambda _, m: m.nonzero()
+    return Workload(draw.choice(functions), (x, mask), (0, 0))
+
+
+def _search(draw: random.Random) -> Workload | None:
+    batch, edges, values = (between(draw, *bits) for bits in ((1, 12), (0, 9), (2, 16)))
+    if batch * values > _MOST_ELEMENTS:
+        return None
+    dtype = draw.choice([torch.float32, torch.float64])
+    args = torch.randn(batch, edges, dtype=dtype).sort()[0], torch.randn(batch, values, dtype=dtype)
+    return Workload(torch.searchsorted, args, (0, 0))
+
+
+def _exponential(draw: random.Random) -> Workload | None:
+    shape = [between(draw, 1, 10) for _ in range(3)]
+    if torch.Size(shape).numel() > _MOST_ELEMENTS:
+        return None
+    function = draw.choice([torch.exp, torch.tanh, lambda x: x.logsumexp(-1)])
+    return Workload(function, (torch.randn(shape),), (0,))
+
+
 _JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
     "recurrent layer": _recurrent,
     "cdist by a product": _euclidean,
@@ -201,4 +228,7 @@ _JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
     "copy of small tiles": _copy,
     "max along a dim": _extreme,
     "scatter of rows": _scatter_rows,
+    "selection by a mask": _masked,
+    "search among few edges": _search,
+    "exp and tanh, on AMD": _exponential,
 }

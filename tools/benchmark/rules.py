@@ -10,29 +10,26 @@ import batchrules
 from batchrules._torch import dispatcher
 from batchrules.core import registry
 from tools.benchmark.jobs import contenders_for, growth
-from tools.benchmark.measure import Contender, race
+from tools.benchmark.measure import Contender, race_each
 from tools.benchmark.table import Row, chosen, ratio
 from tools.benchmark.workloads import Workload
 from tools.rule_examples import LARGE, SMALL, Example, all_examples
 
 BATCH = 64
 # There are hundreds of rules, and their calls are short.
-_SECONDS_PER_TURN = 0.002
+_SECONDS_PER_TURN, _RULES_PER_TURN = 0.005, 6
 
 
 def rules(pattern: str) -> Iterator[Row]:
     """Stock's time over ours for each rule at batch size 64, on small and on large slices."""
     examples = _examples()
+    names = list(chosen(examples, pattern))
     gains: dict[str, list[tuple[float, float]]] = {}
-    for name in chosen(examples, pattern):
-        small, large = (_job(examples[name], n) for n in (SMALL, LARGE))
-        with Contender(small.looped, with_rules=True).turn():
-            expected = small.looped()
-        if Contender(small.looped).fault(expected):
-            continue  # A derivative that stock lacks or gets wrong: there is nothing to time.
-        against, pair = _stock_way(small), (_gain(small), _gain(large))
-        gains.setdefault(against, []).append(pair)
-        yield _row(name, against, pair)
+    for start in range(0, len(names), _RULES_PER_TURN):
+        some = {name: examples[name] for name in names[start : start + _RULES_PER_TURN]}
+        for name, against, pair in _raced(some):
+            gains.setdefault(against, []).append(pair)
+            yield _row(name, against, pair)
     for against, pairs in sorted(gains.items()):
         for label, summary in (("least", min), ("geometric mean", statistics.geometric_mean)):
             yield _row(f"{label} of {len(pairs)}", against, map(summary, zip(*pairs, strict=True)))
@@ -72,19 +69,26 @@ def _job(example: Example, n: int) -> Workload:
     return Workload(results, batch, (0,) * len(batch))
 
 
+def _raced(examples: dict[str, Example]) -> Iterator[tuple[str, str, tuple[float, float]]]:
+    ways, races = {}, []
+    for name, example in examples.items():
+        small, large = (_job(example, n) for n in (SMALL, LARGE))
+        with Contender(small.looped, with_rules=True).turn():
+            expected = small.looped()
+        if Contender(small.looped).fault(expected):
+            continue  # A derivative that stock lacks or gets wrong: there is nothing to time.
+        (few, fault), (many, _) = contenders_for(small), contenders_for(large)
+        ways[name] = "a Python loop" if fault else _stock_way(small)
+        races += ({"baseline": c.get("stock", c["loop"]), "ours": c["ours"]} for c in (few, many))
+    times = race_each(races, _SECONDS_PER_TURN) if races else []
+    gains = [each["baseline"] / each["ours"] for each in times]
+    return zip(ways, ways.values(), zip(gains[::2], gains[1::2], strict=True), strict=True)
+
+
 def _stock_way(job: Workload) -> str:
-    if contenders_for(job)[1]:  # Stock raises or is wrong.
-        return "a Python loop"
     try:
         with dispatcher.fallback_disabled():
             job.vmapped()
     except RuntimeError:
         return "stock's loop"
     return "stock's rule"
-
-
-def _gain(job: Workload) -> float:
-    contenders, fault = contenders_for(job)
-    baseline = contenders["loop" if fault else "stock"]
-    times = race({"baseline": baseline, "ours": contenders["ours"]}, _SECONDS_PER_TURN)
-    return times["baseline"] / times["ours"]

@@ -3,12 +3,16 @@
 The op has no tangent, and its own backward adds into gradients that are not batched.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules.authoring import Family, ask, aten, gradients, map_tensors
 
 family = Family("conv_tbc")
+
+# The copy of the cotangent for each tap may take this many times the memory of the input.
+_MOST_GROWTH = 4
 
 
 @family.rewrite(aten.conv_tbc)
@@ -24,8 +28,18 @@ def conv_tbc_backward(
 ) -> tuple[Tensor | None, ...]:
     if not (_is_beyond_kernel(grad, x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
         return NotImplemented
-    found = gradients(_by_conv1d, (x, weight, bias, padding), grad, (True, True, True, False))
-    return map_tensors(Tensor.contiguous, found[:3])
+    taps, inputs, outputs = weight.shape
+    shape = x.size(0) + 2 * padding - taps + 1, x.size(1), outputs
+    if grad.shape != shape or grad.dtype != x.dtype or taps * outputs > _MOST_GROWTH * inputs:
+        found = gradients(_by_conv1d, (x, weight, bias, padding), grad, (True, True, True, False))
+        return map_tensors(Tensor.contiguous, found[:3])
+    # A row for each step of the input: the gradients of the outputs that its taps reach.
+    padded = F.pad(grad, (0, 0, 0, 0, taps - 1 - padding, taps - 1 - padding))
+    shifted = [padded.narrow(0, tap, x.size(0)) for tap in reversed(range(taps))]
+    reached = torch.cat(shifted, -1).flatten(0, 1)
+    of_x = reached @ weight.transpose(1, 2).flatten(0, 1).conj()
+    of_weight = (x.flatten(0, 1).mH @ reached).view(inputs, taps, outputs).transpose(0, 1)
+    return of_x.view(x.shape), of_weight.contiguous(), grad.sum((0, 1))
 
 
 def _by_conv1d(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:

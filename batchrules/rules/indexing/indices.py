@@ -63,6 +63,11 @@ def flat(x: Batched) -> Tensor:
     return x.move(ndim=1).flatten(1)
 
 
+def flat_as(x: Batched, shape: torch.Size) -> Tensor:
+    """Each slice broadcast to ``shape``, as a row. A shared operand is one row."""
+    return flat(Batched(x.move(ndim=len(shape)).expand(-1, *shape)))
+
+
 def numel(x: Batched) -> int:
     """Of one slice. ``torch.Size.numel`` would fix a traced size to its present value."""
     return math.prod(x.shape)

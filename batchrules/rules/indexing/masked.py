@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules import native
 from batchrules.authoring import (
     Batched,
     Family,
@@ -19,7 +20,7 @@ from batchrules.authoring import (
     rehearse,
     require,
 )
-from batchrules.rules.indexing.indices import flat, numel
+from batchrules.rules.indexing.indices import flat, flat_as, numel
 
 family = Family("indexing")
 
@@ -51,10 +52,16 @@ def fill_value(value: Batched, x: Batched) -> Batched:
 @family.rule(aten.masked_scatter, aten.masked_scatter_, with_op=True)
 def masked_scatter(op: OpOverload, x: Batched, mask: Batched, source: Batched) -> Batched:
     shape = rehearse(op, x, mask, source).shape
-    supply, counts = flat(source), _broadcast(mask, shape).cumsum(1)
-    if supply.size(1) < counts.size(1):
+    supply, chosen = flat(source), flat_as(mask, shape)
+    is_in_place = op is aten.masked_scatter_.default
+    if supply.size(1) < chosen.size(1):
         message = "masked_scatter: the source has fewer elements than the mask has ones"
-        require(counts[:, -1] <= supply.size(1), message)
+        require(chosen.sum(1) <= supply.size(1), message)
+    if native.masks.serves(chosen, x.value, supply):
+        out = x.value.new_empty(x.batch_size, *shape)
+        native.masks.unpack(flat(Batched(out)), flat_as(x, shape), chosen, supply)
+        return Batched(assign(x.move(), out) if is_in_place else out)
+    counts = chosen.cumsum(1)
     # The places before the first one of the mask need something to read, too.
     supply = supply if supply.size(1) else F.pad(supply, (0, 1))
     places = counts.sub_(1).clamp_min_(0).expand(x.batch_size, -1)
@@ -64,7 +71,6 @@ def masked_scatter(op: OpOverload, x: Batched, mask: Batched, source: Batched) -
     result = torch.where(
         mask.move(ndim=len(shape)), taken.view(x.batch_size, *shape), x.move(ndim=len(shape))
     )
-    is_in_place = op is aten.masked_scatter_.default
     return Batched(assign(x.move(), result) if is_in_place else result.contiguous())
 
 
@@ -73,9 +79,12 @@ def masked_scatter_backward(
     op: OpOverload, grad: Batched, mask: Batched, sizes: Sequence[int]
 ) -> Batched:
     shape = torch.broadcast_tensors(grad.move()[0], mask.move()[0])[0].shape
-    chosen, size = _broadcast(mask, shape), math.prod(sizes)
+    chosen, size = flat_as(mask, shape), math.prod(sizes)
+    gradients = flat_as(grad, shape).expand(grad.batch_size, -1)
+    if native.masks.serves(chosen, gradients) and chosen.size(1) <= size:
+        packed = native.masks.pack(gradients.new_empty(grad.batch_size, size), gradients, chosen)
+        return Batched(packed.view(grad.batch_size, *sizes))
     places = (chosen.cumsum(1) * chosen).expand(grad.batch_size, -1)
-    gradients = _broadcast(grad, shape).expand(grad.batch_size, -1)
     packed = torch.zeros(grad.batch_size, size + 1, dtype=grad.dtype, device=grad.device)
     # What the mask leaves out goes to place 0.
     return Batched(packed.scatter(1, places, gradients)[:, 1:].reshape(grad.batch_size, *sizes))
@@ -103,8 +112,3 @@ def nonzero_static(op: OpOverload, x: Batched, *, size: int, fill_value: int) ->
     coordinates = op(everywhere, size=count + 1, fill_value=fill_value)
     found = coordinates.index_select(0, positions.flatten())
     return Batched(found.view(x.batch_size, size, x.ndim))
-
-
-def _broadcast(x: Batched, shape: torch.Size) -> Tensor:
-    """Each slice broadcast to ``shape``, as a row. A shared operand is one row."""
-    return flat(Batched(x.move(ndim=len(shape)).expand(-1, *shape)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from batchrules.authoring import (
     Batched,
@@ -10,8 +11,10 @@ from batchrules.authoring import (
     OpOverload,
     ask,
     aten,
+    decompose,
     laid_out_like,
     only,
+    per_sample,
     rehearse,
 )
 from batchrules.rules.indexing import whole_rows
@@ -19,7 +22,18 @@ from batchrules.rules.indexing.indices import checked_index, numel, size_along
 
 family = Family("indexing")
 
-family.composite(aten.cummaxmin_backward)
+
+@family.rule(aten.cummaxmin_backward, with_op=True)
+def spread_to_extremes(op: OpOverload, grad: Batched, x: Batched, index: Batched, dim: int) -> Any:
+    """PyTorch's definition, which under a transform copies its zeros before it adds to them."""
+
+    def spread(grad: Tensor, x: Tensor, index: Tensor) -> Tensor:
+        has_room = ask.batch_levels(index) <= ask.batch_levels(grad)
+        if not (x.numel() and has_room and ask.allows_reverse_only_function()):
+            return decompose(op, grad, x, index, dim)
+        return grad.new_zeros(x.shape, dtype=x.dtype).scatter_add_(dim, index, grad)
+
+    return per_sample(spread, grad, x, index)
 
 
 @family.rule(aten.scatter_, with_op=True)

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules.authoring import Batched, Family, OpOverload, aten, rehearse, require
+from batchrules import native
+from batchrules.authoring import Batched, Family, OpOverload, aten, only, rehearse, require
 from batchrules.rules.indexing.indices import common_length, filled, flat
+from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("indexing")
 
@@ -63,6 +65,23 @@ def searchsorted(
 
 
 @family.rule(
+    aten.searchsorted.Tensor,
+    replaces="is several times slower among few edges on the CPU",
+    when=native.BUILT & only.large(WORTH_PYTHON) & only.cpu("self"),
+)
+def search_few_edges(
+    edges: Batched, x: Batched, *, out_int32: bool, right: bool, side: str | None, sorter: Any
+) -> Any:
+    is_plain = side in (None, "right") or (side == "left" and not right)
+    if edges.ndim != 1 or sorter is not None or not is_plain:
+        return NotImplemented
+    places = native.search.searchsorted(edges.move(), flat(x), right or side == "right")
+    if places is None:
+        return NotImplemented
+    return Batched((places.int() if out_int32 else places).view(x.batch_size, *x.shape))
+
+
+@family.rule(
     aten.repeat_interleave.Tensor,
     replaces="accepts repeats that fall short of output_size, and cannot do without it",
     with_op=True,
@@ -74,7 +93,7 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
     if not counts.numel():
         size = (output_size or 0) if repeats.shape[0] else 0
         return Batched(counts.new_empty(repeats.batch_size, size))
-    require(counts >= 0, "repeats can not be negative")
+    require(counts.amin(1) >= 0, "repeats can not be negative")
     ends = counts.cumsum(1)
     if output_size is None:
         output_size = common_length(Batched(ends[:, -1]), "repeat_interleave", "pass output_size")

@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, rehearse
-from batchrules.rules.indexing.indices import common_length, flat
+from batchrules.rules.indexing.indices import common_length, flat, numel
 from batchrules.rules.indexing.selection import REFUSES
 
 family = Family("dynamic_shapes")
 
 Results = tuple[Batched, ...]
+
+_COUNTABLE = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @family.rule(aten._unique.default, aten._unique2.default, replaces=REFUSES, with_op=True)
@@ -21,6 +23,9 @@ def unique(op: OpOverload, x: Batched, is_sorted: bool, *wanted: bool) -> Result
     if op is aten._unique.default and not ask.has_values(x.value):
         return NotImplemented  # PyTorch can loop over this one while tracing.
     rehearse(op, x, is_sorted, *wanted)
+    span = ask.extremes(x.value) if x.dtype in _COUNTABLE else None
+    if span and span[1] - span[0] < numel(x):
+        return _by_counting(x, *span, wanted)
     return _of_elements(x, *_sorted_runs(flat(x)), wanted)
 
 
@@ -46,13 +51,29 @@ def unique_consecutive_along(op: OpOverload, x: Batched, dim: int, *flags: bool)
     return _of_rows(x, dim, _runs(_columns(x, dim)), None)
 
 
+def _by_counting(x: Batched, least: int, most: int, wanted: tuple[bool, ...]) -> Results:
+    """Labels and other integers that lie close together need no sort."""
+    places = flat(x).long() - least
+    totals = _totals(places, most - least + 1)
+    ranks = (totals > 0).cumsum(1)
+    numbers = torch.arange(_common_count(ranks[:, -1]), device=x.device).repeat(len(ranks), 1)
+    present = torch.searchsorted(ranks, numbers, right=True)
+    inverse = (ranks - 1).gather(1, places) if wanted[0] else places
+    return _results(x, (present + least).to(x.dtype), inverse, totals.gather(1, present), wanted)
+
+
 def _of_elements(
     x: Batched, runs: Tensor, order: Tensor | None, wanted: tuple[bool, ...]
 ) -> Results:
     firsts, inverse, counts = _summary(runs, order)
-    extras = zip((inverse.view(x.batch_size, *x.shape), counts), wanted, strict=False)
+    return _results(x, flat(x).detach().gather(1, firsts), inverse, counts, wanted)
+
+
+def _results(
+    x: Batched, values: Tensor, inverse: Tensor, counts: Tensor, wanted: tuple[bool, ...]
+) -> Results:
+    extras = zip((inverse.reshape(x.batch_size, *x.shape), counts), wanted, strict=False)
     absent = counts[:, :0]
-    values = flat(x).detach().gather(1, firsts)
     return Batched(values), *(
         Batched(extra if is_wanted else absent) for extra, is_wanted in extras
     )
@@ -67,18 +88,27 @@ def _of_rows(x: Batched, dim: int, runs: Tensor, order: Tensor | None) -> Result
 
 def _summary(runs: Tensor, order: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Where each run begins, each element's run, and the runs' lengths."""
-    count = common_length(Batched((runs[:, -1:] + 1).sum(1)), "unique", "use sort or bincount")
-    numbers = torch.arange(count + 1, device=runs.device).repeat(len(runs), 1)
-    bounds = torch.searchsorted(runs, numbers)
+    lengths = _totals(runs, _common_count((runs[:, -1:] + 1).sum(1)))
+    starts = lengths.cumsum(1).sub_(lengths)
     if order is None:
-        return bounds[:, :-1], runs, bounds.diff()
-    return order.gather(1, bounds[:, :-1]), runs.scatter(1, order, runs), bounds.diff()
+        return starts, runs, lengths
+    return order.gather(1, starts), runs.scatter(1, order, runs), lengths
+
+
+def _common_count(counts: Tensor) -> int:
+    return common_length(Batched(counts), "unique", "use sort or bincount")
+
+
+def _totals(places: Tensor, length: int) -> Tensor:
+    ones = places.new_ones(()).expand_as(places)
+    return places.new_zeros(len(places), length).scatter_add_(1, places, ones)
 
 
 def _runs(columns: Tensor) -> Tensor:
     """Along the last dim, number the stretches over which the last dim but one stays the same."""
-    changes = (columns[..., 1:] != columns[..., :-1]).any(-2)
-    return F.pad(changes.cumsum(-1), (min(columns.size(-1), 1), 0))
+    changes = columns[..., 1:] != columns[..., :-1]
+    changes = changes.squeeze(-2) if changes.size(-2) == 1 else changes.any(-2)
+    return F.pad(changes, (min(columns.size(-1), 1), 0)).cumsum(-1)
 
 
 def _sorted_runs(keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -114,8 +114,29 @@ def no_update(x: Batched, *args: Any) -> Any:
 @family.rule(aten._native_batch_norm_legit_no_training)
 def no_training(x: Batched, *args: Any) -> Any:
     *vectors, momentum, eps = args
+    if _is_worth_scaling(x, vectors):
+        _, *saved = rehearse(aten.native_batch_norm.default, x, *vectors, False, momentum, eps)
+        unsaved = (Batched(x.value.new_zeros(spec.shape), None) for spec in saved)
+        return _scaled(x, eps, *vectors).contiguous(), *unsaved
     y, *saved = _as_more_channels(aten.native_batch_norm.default, x, *vectors, False, momentum, eps)
     return y.contiguous(), *saved
+
+
+def _is_worth_scaling(x: Batched, vectors: list[Batched | None]) -> bool:
+    """Merging would copy the input, and no derivative needs the op's own formula."""
+    given = [x.value, *(vector.value for vector in vectors if vector is not None)]
+    is_plain = all(t.is_cpu and t.dtype == x.dtype and t.element_size() >= 4 for t in given)
+    is_differentiated = ask.records_grad(*given) or ask.has_tangent(*given)
+    return is_plain and not is_differentiated and x.ndim > 1 and x.shape[0] > 1 and 0 not in x.shape
+
+
+def _scaled(x: Batched, eps: float, weight: Any, bias: Any, mean: Batched, var: Batched) -> Batched:
+    def by_channel(vector: Batched) -> Tensor:
+        return vector.move().reshape(-1, 1, x.shape[1], *[1] * (x.ndim - 2))
+
+    scale = (by_channel(var) + eps).rsqrt() * (1 if weight is None else by_channel(weight))
+    shift = (0 if bias is None else by_channel(bias)) - by_channel(mean) * scale
+    return Batched((x.expand() * scale).add_(shift))
 
 
 @family.rule(aten.batch_norm_backward)

@@ -103,8 +103,10 @@ def histogram(
     rehearse(op, x, bins, weight=weight)
     edges = bins.move().clone(memory_format=torch.contiguous_format)
     rows = flat(x) if bins.is_shared else flat(x).expand(x.batch_size, -1)
-    places = torch.searchsorted(edges.squeeze(0), rows.contiguous(), right=True).sub_(1)
-    return _with_edges(rows, places, edges, weight, density, x)
+    places = native.search.searchsorted(edges, rows, right=True)
+    if places is None:
+        places = torch.searchsorted(edges.squeeze(0), rows.contiguous(), right=True)
+    return _with_edges(rows, places.sub_(1), edges, weight, density, x)
 
 
 def _with_edges(

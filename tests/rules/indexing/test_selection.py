@@ -123,6 +123,18 @@ def test_unique_rows_that_begin_alike_in_one_slice(alike):
     batchrules.check(lambda x: x.unique(return_inverse=True, return_counts=True, dim=0), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("end", ["min", "max"])
+@pytest.mark.parametrize("step", [1, 20])
+def test_unique_labels_at_the_ends_of_their_range(dtype, end, step):
+    def summary(x):
+        return x.unique(return_inverse=True, return_counts=True)
+
+    offsets = torch.tensor([[0, 3, 3, 1, 0, 0, 1], [5, 5, 2, 4, 2, 2, 2]]) * step
+    xs = (getattr(torch.iinfo(dtype), end) + (offsets if end == "min" else -offsets)).to(dtype)
+    assert_close(vmap(summary)(xs), batchrules.loop(summary)(xs))
+
+
 def test_unique_keeps_each_nan_and_takes_empty_slices():
     def everything(x):
         return x.unique(return_inverse=True, return_counts=True)

@@ -214,6 +214,11 @@ def holds_a_number(op, n):
     return Call(op, 0.0, rand(n, n).clamp_min(0))
 
 
+@example(aten.searchsorted.Tensor)
+def among_few_edges(op, n):
+    return Call(lambda steps, x: op(steps.abs().cumsum(0) - 2, x), rand(7), rand(n, n))
+
+
 @example(aten.searchsorted.Scalar)
 def place_of_a_number(op, n):
     return Call(lambda x: op(x.cumsum(0), 2.0, right=True), rand(n * n).abs())
