@@ -11,6 +11,9 @@ from batchrules._torch.support import RELEASE
 
 _C: Any = torch._C
 
+# Raised inside ``batchrules.factored()``.
+FACTORED = "batchrules.factored"
+
 _REMOVES = RELEASE >= (2, 13)
 # Otherwise, on losing a value, torch gives up a reference that it never took.
 _TAKES_A_REFERENCE = RELEASE >= (2, 12)

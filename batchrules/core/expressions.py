@@ -48,4 +48,4 @@ def _maker(source: str, count: int) -> Callable[..., Question]:
     """Many ops ask the same of other constants, and compiling is slow."""
     names = [f"c{place}" for place in range(count)]
     code = f"lambda {', '.join(names)}: {_HEAD}{source.format(*names)}"
-    return eval(compile(code, "<batchrules condition>", "eval"), {})
+    return eval(compile(code, "<batchrules condition>", "eval"), {"__name__": __name__})

@@ -11,8 +11,6 @@ from batchrules._torch import thread_flags
 from batchrules.core import dispatch
 from batchrules.core.conditions import Switch
 
-_FLAG = "batchrules.factored"
-
 
 @contextlib.contextmanager
 def factored() -> Iterator[None]:
@@ -23,12 +21,12 @@ def factored() -> Iterator[None]:
 
     Works as a ``with`` block or a decorator. If the rules are not installed, they are meanwhile.
     """
-    with _rules, thread_flags.raised(_FLAG):
+    with _rules, thread_flags.raised(thread_flags.FACTORED):
         yield
 
 
 def is_active() -> bool:
-    return thread_flags.is_set(_FLAG)
+    return thread_flags.is_set(thread_flags.FACTORED)
 
 
 class _Rules:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batchrules._torch import thread_flags
 from batchrules.native import library, op
 
 # The widest strip of ``cpp/product.h``, in any build.
@@ -54,6 +55,12 @@ def serves(steps: int, w_hh: Tensor, *tensors: Tensor) -> bool:
         and w_hh.size(-2) * w_hh.size(-1) * w_hh.element_size()
         <= min(_MOST_WEIGHT_BYTES, steps * _BYTES_PER_STEP)
     )
+
+
+def may_form_gradients(w_ih: Tensor) -> bool:
+    """Whether to try ``Layer.gradients``. Under ``factored()`` the products must stay ops."""
+    is_wanted = w_ih.is_cpu and w_ih.dim() == 2 and not thread_flags.is_set(thread_flags.FACTORED)
+    return is_wanted and isinstance(library.current(), library.Library)
 
 
 class Layer:

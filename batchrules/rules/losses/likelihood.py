@@ -79,7 +79,7 @@ def _sums(terms: Tensor, x: Batched) -> Tensor:
     """One for each slice. With per-sample gradients that usually has one term."""
     if terms.numel() == x.batch_size:
         return terms.flatten().to(x.dtype)
-    return terms.reshape(x.batch_size, -1).sum(1, dtype=x.dtype)
+    return terms.reshape(x.batch_size, terms.numel() // x.batch_size).sum(1, dtype=x.dtype)
 
 
 def _suits_kernel(op: OpOverload, x: Batched, y: Batched, weight: Batched | None) -> bool:

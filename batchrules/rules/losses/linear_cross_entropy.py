@@ -69,5 +69,9 @@ def _losses_and_shares(
         return losses, torch.ones_like(losses)
     counts = target != ignore
     labels = target * counts
-    shares = counts if class_weights is None else class_weights.index_select(0, labels) * counts
+    if class_weights is None:  # Looking a stray label up raises what the op does.
+        shares = torch.ones(weight.size(0), dtype=torch.bool, device=x.device).gather(0, labels)
+    else:
+        shares = class_weights.index_select(0, labels)
+    shares = shares * counts
     return torch.cat(list(map(chunk, x.split(rows), labels.split(rows)))) * counts, shares

@@ -136,7 +136,7 @@ def _scaled(x: Batched, eps: float, weight: Any, bias: Any, mean: Batched, var: 
 
     scale = (by_channel(var) + eps).rsqrt() * (1 if weight is None else by_channel(weight))
     shift = (0 if bias is None else by_channel(bias)) - by_channel(mean) * scale
-    return Batched((x.expand() * scale).add_(shift))
+    return Batched(torch.addcmul(shift, x.expand(), scale))
 
 
 @family.rule(aten.batch_norm_backward)

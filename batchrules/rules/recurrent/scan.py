@@ -74,8 +74,12 @@ class _Scan(torch.autograd.Function):
         plan = dataclasses.replace(plan, wanted=ctx.needs_input_grad[1 : _WEIGHTS + 2])
         if not ask.allows_reverse_only_function():
             return None, *_retraced_gradients(plan, *operands)
-        is_per_sample = ask.transforms() in (["Vmap"], ["Vmap", "Grad"])
-        if is_per_sample and any(plan.wanted[:_WEIGHTS]) and len(trace) == 1 and rows.is_cpu:
+        if (
+            any(plan.wanted[:_WEIGHTS])
+            and len(trace) == 1
+            and ask.transforms() in (["Vmap"], ["Vmap", "Grad"])
+            and native.recurrent.may_form_gradients(weights.w_ih)
+        ):
             return None, *_apply(_ScanGradients, plan, *operands)
         return None, *_gradients(plan, *operands)
 
