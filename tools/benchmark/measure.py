@@ -26,6 +26,7 @@ class Settings:
 
 
 settings = Settings()
+_SECONDS_TO_WARM_UP = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +77,11 @@ def race_each(
         for name, first in order.sample(list(races[0].items()), len(races[0])):
             if first.has_one_turn and times[0][name]:
                 continue
+            seconds = seconds_per_turn or settings.seconds_per_turn
             with first.turn():
+                if races[1:]:  # Otherwise the first job alone would pay for the cold caches.
+                    _fastest(first.run, _SECONDS_TO_WARM_UP)
                 for contenders, turns in zip(races, times, strict=True):
-                    seconds = seconds_per_turn or settings.seconds_per_turn
                     turns[name].append(_fastest(contenders[name].run, seconds))
     return [{name: statistics.median(turns[name]) for name in turns} for turns in times]
 
