@@ -24,6 +24,7 @@ _MOST_FILL = 5 / 8
 _SHORT_SUM = 36
 # The kernels copy an image once for each position modulo the stride.
 _LONGEST_STRIDE = 2
+_FEWEST_FOR_ONEDNN = 16
 
 
 @family.rule(
@@ -108,7 +109,13 @@ def _window(x: Batched, weight: Batched, *options: Any) -> Window | None:
         and max(window.stride) <= _LONGEST_STRIDE
         and math.prod(window.size) <= native.convolution.MOST_TAPS
     )
-    return window if is_served else None
+    return window if is_served and not _is_plain_product(x, window) else None
+
+
+def _is_plain_product(x: Batched, window: Window) -> bool:
+    """For one tap on one thread ATen calls BLAS, and pays for no blocks of channels."""
+    is_pointwise = {*window.size, *window.stride, *window.dilation, torch.get_num_threads()} == {1}
+    return is_pointwise and x.batch_size * x.shape[0] < _FEWEST_FOR_ONEDNN
 
 
 def _fill(length: int) -> float:
