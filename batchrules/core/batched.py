@@ -32,6 +32,8 @@ class Batched:
     @property
     def shape(self) -> torch.Size:
         shape, dim = self.value.shape, self.dim
+        if dim == 0:  # Each operation on a ``torch.Size`` is slow.
+            return shape[1:]
         return shape if dim is None else shape[:dim] + shape[dim + 1 :]
 
     @property

@@ -189,6 +189,14 @@ def _scatter_rows(draw: random.Random) -> Workload | None:
     return Workload(scatter, (x, torch.randint(rows, (batch, count)), source), (0, 0, 0))
 
 
+def _layer_norm(draw: random.Random) -> Workload | None:
+    batch, rows, width = (between(draw, *bits) for bits in ((1, 9), (0, 9), (2, 12)))
+    if batch * rows * width > _MOST_ELEMENTS:
+        return None
+    x = torch.randn(batch, rows, width)
+    return per_sample_grads(nn.LayerNorm(width), lambda net, x: (net(x) * x).sum(), x)
+
+
 def _masked(draw: random.Random) -> Workload | None:
     batch, rows, columns = (between(draw, *bits) for bits in ((1, 8), (0, 9), (2, 9)))
     if batch * rows * columns > _MOST_ELEMENTS:
@@ -228,6 +236,7 @@ _JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
     "copy of small tiles": _copy,
     "max along a dim": _extreme,
     "scatter of rows": _scatter_rows,
+    "layer_norm's gradients": _layer_norm,
     "selection by a mask": _masked,
     "search among few edges": _search,
     "exp and tanh, on AMD": _exponential,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrules import native
 from batchrules.authoring import Batched, Family, OpOverload, ask, aten, only
 from batchrules.rules.sizes import WORTH_PYTHON
 
@@ -18,6 +19,8 @@ family = Family("layer_norm")
 
 # They save only allocations, which on smaller inputs are cheap.
 _IS_LARGE = only.large(4 * WORTH_PYTHON)
+# In the C++ kernel each row ends in two sums across the lanes.
+_NARROWEST = 8
 
 # What RMSNorm records on a GPU.
 family.decomposes(aten._fused_rms_norm_backward)
@@ -49,7 +52,7 @@ def layer_norm(
 @family.rule(
     aten.native_layer_norm_backward,
     replaces="is slower: it allocates a tensor for each step around the kernel",
-    when=_IS_LARGE,
+    when=only.batched("weight") & _IS_LARGE,
 )
 def layer_norm_backward(
     grad: Batched,
@@ -83,6 +86,43 @@ def layer_norm_backward(
     return x_grad, weight_grad, bias_grad
 
 
+@family.rule(
+    aten.native_layer_norm_backward,
+    replaces="is several times slower at each slice's gradient of the weight on the CPU",
+    when=native.BUILT & only.cpu("input") & only.large(2 * WORTH_PYTHON),
+)
+def backward_in_one_pass(
+    grad: Batched,
+    x: Batched,
+    shape: Sequence[int],
+    mean: Batched,
+    rstd: Batched,
+    weight: Batched | None,
+    bias: Batched | None,
+    output_mask: Sequence[bool],
+) -> Any:
+    if weight is None or not output_mask[1] or x.batch_size < torch.get_num_threads():
+        return NotImplemented
+    values = (t.value for t in (grad, x, mean, rstd, weight))
+    if (grad.is_shared and x.is_shared) or not native.serves_directly(*values):
+        return NotImplemented
+    whole, width = x.shape, math.prod(shape)
+    if not (_fits(x, shape, weight, bias) and grad.shape == whole and width >= _NARROWEST):
+        return NotImplemented
+    rows = whole.numel() // width
+    if not (rows and mean.shape.numel() == rstd.shape.numel() == rows):
+        return NotImplemented
+    grads, inputs = (t.move().reshape(-1, rows, width) for t in (grad, x))
+    means, scales = (t.move().reshape(-1, rows) for t in (mean, rstd))
+    weights = weight.move().reshape(-1, width)
+    found = native.norms.layer_norm_backward(grads, inputs, means, scales, weights, output_mask[0])
+    wanted = *output_mask[:2], output_mask[2] and bias is not None
+    return tuple(
+        Batched(gradient.view(x.batch_size, *sizes)) if need else None
+        for gradient, sizes, need in zip(found, (whole, shape, shape), wanted, strict=True)
+    )
+
+
 def _input_grad(
     grad: Batched,
     x: Batched,
@@ -97,6 +137,15 @@ def _input_grad(
     return Batched(backward(dense_grad, dense_x, shape, *statistics, weight, None, only_x)[0])
 
 
+def _fits(x: Batched, shape: Sequence[int], *parameters: Batched | None) -> bool:
+    last = x.shape[-len(shape) :]
+    return (
+        len(shape) > 0
+        and list(last) == list(shape)
+        and all(p is None or (p.dtype == x.dtype and p.shape == last) for p in parameters)
+    )
+
+
 def _can_reuse(x: Batched, shape: Sequence[int], weight: Batched, bias: Batched | None) -> bool:
     """Whether the call is valid, and a result of the input's size and dtype may be overwritten."""
     parameters = [weight] if bias is None else [weight, bias]
@@ -104,8 +153,7 @@ def _can_reuse(x: Batched, shape: Sequence[int], weight: Batched, bias: Batched 
         not x.is_shared
         and x.value.is_cpu
         and x.dtype in (torch.float32, torch.float64)
-        and 0 < len(shape) <= x.ndim
-        and all(p.dtype == x.dtype and list(p.shape) == list(shape) for p in parameters)
+        and _fits(x, shape, weight, bias)
         and not ask.transforms()
         and not ask.records_grad(x.value, *(p.value for p in parameters))
     )

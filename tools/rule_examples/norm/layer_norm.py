@@ -21,6 +21,11 @@ def all_gradients(op, n):
     return Call(backward, rand(n, n), x, rand(n))
 
 
+@example(aten.native_layer_norm_backward)
+def of_wide_rows(op, n):
+    return all_gradients(op, n + 8)
+
+
 def _rms_backward(grad, x, shape, rstd, weight, wanted):
     unit, pulled = x * rstd, grad * weight
     return (pulled - unit * (unit * pulled).mean(-1, keepdim=True)) * rstd, (grad * unit).sum(0)
