@@ -64,15 +64,16 @@ struct Strip {
   }
 
   // Adds to each key's row of `out` the queries' rows, summed by its row of `weights`.
+  // The first strip sets them.
   void add_over_queries(Matrix<T> out, const T* weights, Matrix<const T> of_queries) {
     auto row = [=](int64_t j) { return weights + j * kPitch; };
     for (int64_t e = 0; e < features; e += kPitch) {
       lay_strip(of_queries.from(first, e), count, features - e, laid);
       const int64_t left = features - e;
       multiply_strip(row, keys, count, laid, left,
-                     [=, to = out.from(0, e)](int64_t j, int lane, V sum) {
+                     [=, to = out.from(0, e), adds = first > 0](int64_t j, int lane, V sum) {
                        T* at = to.row(j).data + lane;
-                       store(at, sum + load(at, left - lane), left - lane);
+                       store(at, adds ? sum + load(at, left - lane) : sum, left - lane);
                      });
     }
   }
@@ -162,7 +163,7 @@ int attend_backward(ThreadPool pool, const Tensor* gradients, View<const T> grad
     prefetch_rows(strip, batch, head + 1, query, key, value, grad, out, of_query, of_key, of_value);
     const Matrix<T> keys = of(of_key), values = of(of_value);
     const Matrix<const T> grads = of(grad), outs = of(out);
-    for (int64_t j = 0; j < key.size(-2) && strip.first == 0; ++j) {
+    for (int64_t j = strip.keys; j < key.size(-2) && strip.first == 0; ++j) {
       for (int64_t e = 0; e < strip.features; e += kLanes<T>) {
         store(&keys.row(j)[e], V{}, strip.features - e);
         store(&values.row(j)[e], V{}, strip.features - e);
