@@ -26,7 +26,8 @@ class Settings:
 
 
 settings = Settings()
-_SECONDS_TO_WARM_UP = 0.03
+# After other work, glibc takes up to this many calls to start reusing a job's large blocks.
+_CALLS_TO_SETTLE, _LONGEST_WAIT = 9, 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +67,10 @@ def race(
 
 
 def race_each(
-    races: list[dict[str, Contender]], seconds_per_turn: float | None = None
+    races: list[dict[str, Contender]], seconds_per_turn: float | None = None, settles: bool = False
 ) -> list[dict[str, float]]:
     """``race`` several jobs, whose contenders of one name take their turn together. Installing
-    takes longer than a short job's turn, and leaves the caches cold."""
+    takes longer than a short job's turn. ``settles`` makes a turn outlast the allocator's start."""
     times: list[dict[str, list[float]]] = [{name: [] for name in race} for race in races]
     # A turn inherits the allocator's state from the one before, so the order must vary.
     order = random.Random(0)
@@ -79,18 +80,18 @@ def race_each(
                 continue
             seconds = seconds_per_turn or settings.seconds_per_turn
             with first.turn():
-                if races[1:]:  # Otherwise the first job alone would pay for the cold caches.
-                    _fastest(first.run, _SECONDS_TO_WARM_UP)
                 for contenders, turns in zip(races, times, strict=True):
-                    turns[name].append(_fastest(contenders[name].run, seconds))
+                    turns[name].append(_fastest(contenders[name].run, seconds, settles))
     return [{name: statistics.median(turns[name]) for name in turns} for turns in times]
 
 
-def _fastest(run: Callable[[], Any], seconds: float) -> float:
+def _fastest(run: Callable[[], Any], seconds: float, settles: bool) -> float:
     gc.disable()
     try:
         times = [_time(run), _time(run)]
-        while sum(times) < seconds:
+        while sum(times) < (
+            _LONGEST_WAIT if settles and len(times) < _CALLS_TO_SETTLE else seconds
+        ):
             times.append(_time(run))
     finally:
         gc.enable()

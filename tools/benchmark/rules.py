@@ -17,7 +17,7 @@ from tools.rule_examples import LARGE, SMALL, Example, all_examples
 
 BATCH = 64
 # There are hundreds of rules, and their calls are short.
-_SECONDS_PER_TURN, _RULES_PER_TURN = 0.005, 6
+_SECONDS_PER_TURN, _RULES_PER_TURN = 0.002, 6
 
 
 def rules(pattern: str) -> Iterator[Row]:
@@ -80,7 +80,7 @@ def _raced(examples: dict[str, Example]) -> Iterator[tuple[str, str, tuple[float
         (few, fault), (many, _) = contenders_for(small), contenders_for(large)
         ways[name] = "a Python loop" if fault else _stock_way(small)
         races += ({"baseline": c.get("stock", c["loop"]), "ours": c["ours"]} for c in (few, many))
-    times = race_each(races, _SECONDS_PER_TURN) if races else []
+    times = race_each(races, _SECONDS_PER_TURN, settles=True) if races else []
     gains = [each["baseline"] / each["ours"] for each in times]
     return zip(ways, ways.values(), zip(gains[::2], gains[1::2], strict=True), strict=True)
 
