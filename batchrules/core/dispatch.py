@@ -13,7 +13,7 @@ from typing import Any
 from batchrules import native
 from batchrules._torch import compile_caches, contiguity, cudnn, dispatcher, support
 from batchrules._torch.dispatcher import OpOverload
-from batchrules.core import empty_batch, kernels, older_vmap, registry, subscripts
+from batchrules.core import empty_batch, kernels, older_vmap, registry, subscripts, zero_tangents
 from batchrules.core.conditions import ALWAYS
 from batchrules.core.ops import OpLike, overloads, suggest
 from batchrules.core.registry import Declaration, Entry, Kind
@@ -166,6 +166,7 @@ def _apply(requests: list[_Request], keeps_graphs: bool = False) -> None:
     for name in names - _tripwires.keys():
         _tripwires[name] = dispatcher.Tripwire(name, _serve_new_ops)
     empty_batch.serve_scalars(bool(requests) and "empty_batches" not in excluded)
+    zero_tangents.serve(bool(requests) and zero_tangents.FAMILY not in excluded)
     contiguity.answer_for_channels_last(bool(requests) and "memory_format" not in excluded)
     cudnn.refuse_wrappers(bool(requests) and "recurrent" not in excluded)
     subscripts.serve(bool(requests) and excluded.isdisjoint(subscripts.FAMILIES))
