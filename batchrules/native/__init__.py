@@ -15,6 +15,7 @@ from batchrules.native import (
     rows,
     sampling,
     search,
+    softmax,
     statistics,
     windows,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "search",
     "serves",
     "serves_directly",
+    "softmax",
     "statistics",
     "status",
     "windows",

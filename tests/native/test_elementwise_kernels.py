@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from batchrules.authoring import aten
-from batchrules.native.elementwise import computed
+from batchrules.native.elementwise import computed, prelu_backward
 from tests.native.helpers import every_dtype, kernels_run, on_more_threads, relaid, seeded
 
 pytestmark = [pytest.mark.usefixtures("every_build"), every_dtype]
@@ -60,6 +60,24 @@ def test_logsumexp_equals_the_loop_at_infinities(dims, keepdim, dtype):
     assert names == ["exp"]
     expected = torch.stack([x.logsumexp(dims, keepdim) for x in xs])
     torch.testing.assert_close((actual, given), (expected, xs), equal_nan=True)
+
+
+def test_prelu_backward_has_atens_bits_for_any_layout_of_slopes(dtype):
+    values = torch.tensor([0, -0.0, 1.5, -2.25, 0.3, math.inf, -math.inf, math.nan], dtype=dtype)
+    for rng in seeded(40):
+        shape = [rng.choice([1, 2, 7, 17]) for _ in range(rng.randint(1, 4))]
+        sizes = shape, shape, [rng.choice([1, size]) for size in shape]
+        args = [values[torch.randint(len(values), size)] for size in sizes]
+        actual = prelu_backward(*(relaid(arg, rng) for arg in args))
+        expected = aten._prelu_kernel_backward(*args)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_prelu_backward_refuses_slopes_that_do_not_fit(dtype):
+    x = torch.zeros(2, 3, dtype=dtype)
+    for bad in [(x, x, x[0]), (x, x[:1], x[:1]), (x, x, x.half()), (x, x, x[:, :2])]:
+        with pytest.raises(RuntimeError, match=r"expects|must match"):
+            prelu_backward(*bad)
 
 
 def test_operands_that_do_not_fit_are_refused(dtype):

@@ -224,6 +224,33 @@ def _exponential(draw: random.Random) -> Workload | None:
     return Workload(function, (torch.randn(shape),), (0,))
 
 
+def _softmax(draw: random.Random) -> Workload | None:
+    shape = between(draw, 1, 12), between(draw, 0, 9), draw.randint(2, 16)
+    if torch.Size(shape).numel() > _MOST_ELEMENTS:
+        return None
+    normalize = functools.partial(draw.choice([torch.softmax, torch.log_softmax]), dim=-1)
+    of_sum = grad(lambda x: (normalize(x) * x).sum())
+    return Workload(draw.choice([normalize, of_sum]), (torch.randn(shape),), (0,))
+
+
+def _prelu(draw: random.Random) -> Workload | None:
+    shape = [between(draw, 1, 9) for _ in range(draw.randint(2, 4))]
+    if torch.Size(shape).numel() > _MOST_ELEMENTS:
+        return None
+    model = nn.PReLU(draw.choice([1, shape[1]]))
+    return per_sample_grads(model, lambda net, x: (net(x) * x).sum(), torch.randn(shape))
+
+
+def _doubling(draw: random.Random) -> Workload | None:
+    batch, channels, side = (between(draw, *bits) for bits in ((1, 7), (0, 8), (1, 7)))
+    if 4 * batch * channels * side**2 > _MOST_ELEMENTS:
+        return None
+    double = functools.partial(F.interpolate, scale_factor=2)
+    of_sum = grad(lambda x: double(x).square().sum())
+    x = torch.randn(batch, 1, channels, side, side)
+    return Workload(draw.choice([double, of_sum]), (x,), (0,))
+
+
 _JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
     "recurrent layer": _recurrent,
     "cdist by a product": _euclidean,
@@ -239,5 +266,8 @@ _JOBS: dict[str, Callable[[random.Random], Workload | None]] = {
     "layer_norm's gradients": _layer_norm,
     "selection by a mask": _masked,
     "search among few edges": _search,
+    "softmax of a few classes": _softmax,
+    "prelu's gradients": _prelu,
+    "doubling an image": _doubling,
     "exp and tanh, on AMD": _exponential,
 }

@@ -1,4 +1,4 @@
-// Elementwise functions that are made of an exponential.
+// Elementwise functions that ATen computes slowly, or one element at a time.
 #include "call.h"
 #include "exponential.h"
 
@@ -51,7 +51,35 @@ int map(ThreadPool pool, Tensor out, Tensor x, Function function) {
   });
 }
 
+// All are [..., length], and contiguous but for the weight, whose leading dims broadcast.
+template <class T>
+int prelu_backward(ThreadPool pool, View<T> of_x, View<T> of_weight, View<const T> grad,
+                   View<const T> x, View<const T> weight) {
+  const Batch batch = x.batch(1);
+  const int64_t length = x.size(-1);
+  return parallel_for(pool, batch.count(), length, [&](int64_t begin, int64_t end) {
+    const T *grads = start_of(grad), *values = start_of(x);
+    T *x_grads = of_x.at(batch, 0), *weight_grads = of_weight.at(batch, 0);
+    for (int64_t row = begin; row < end; ++row) {
+      const Strided<const T> slopes{weight.at(batch, row), weight.stride(-1)};
+      for (int64_t j = 0; j < length; j += kLanes<T>) {
+        const int64_t i = row * length + j, n = length - j;
+        const Vec<T> given = load(grads + i, n), value = load(values + i, n);
+        store(x_grads + i, value > 0 ? given : load(slopes + j, n) * given, n);
+        store(weight_grads + i, value > 0 ? Vec<T>{} : value * given, n);
+      }
+    }
+  });
+}
+
 }  // namespace
+
+EXPORT int batchrules_prelu_backward(ThreadPool pool, Tensor of_x, Tensor of_weight, Tensor grad,
+                                     Tensor x, Tensor weight) {
+  return with_dtype(x, [&](auto t) {
+    return prelu_backward<decltype(t)>(pool, of_x, of_weight, grad, x, weight);
+  });
+}
 
 EXPORT int batchrules_exp(ThreadPool pool, Tensor out, Tensor x) {
   return map(pool, out, x, [](auto value) { return exp(value); });

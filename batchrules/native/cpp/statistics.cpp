@@ -96,9 +96,15 @@ int quantile(ThreadPool pool, View<T> out, View<const T> x, View<const T> q, Int
     Vec<T> columns[kLongestRow];
     for (int64_t first = begin * kLanes<T>; first < end * kLanes<T>; first += kLanes<T>) {
       // One row per lane. Spare lanes repeat the last.
+      Strided<const T> rows[kLanes<T>];
       for (int lane = 0; lane < kLanes<T>; ++lane) {
-        const Strided<const T> row{x.at(batch, std::min(first + lane, slices - 1)), x.stride(-1)};
-        for (int64_t i = 0; i < size; ++i) columns[i][lane] = row[i];
+        rows[lane] = {x.at(batch, std::min(first + lane, slices - 1)), x.stride(-1)};
+      }
+      for (int64_t i = 0; i < size; i += kLanes<T>) {
+        Vec<T> square[kLanes<T>];
+        for (int lane = 0; lane < kLanes<T>; ++lane) square[lane] = load(rows[lane] + i, size - i);
+        transpose(square);
+        std::copy_n(square, kLanes<T>, columns + i);
       }
       Mask<Vec<T>> counts{};
       for (int64_t i = 0; i < size; ++i) {

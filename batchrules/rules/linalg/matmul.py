@@ -15,6 +15,12 @@ family = Family("matmul")
 # factors that are large beside their product.
 _IS_THIN = only.large(WORTH_PYTHON, 0, 1) & only.large(WORTH_PYTHON // 4)
 _SHORT_ROW, _TAKES_BLAS = 8, 400
+# Against that loop, which is twenty times slower, far fewer elements repay the rule.
+_OUTLASTS_PYTHON = only.large(WORTH_PYTHON // 8, 0, 1) & only.large(WORTH_PYTHON // 64)
+
+
+def _is_looped(a: Tensor, b: Tensor) -> bool:
+    return a.numel() * b.numel() < _TAKES_BLAS
 
 
 def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
@@ -27,7 +33,7 @@ def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
     with_op=True,
     when=only.size(0, 1, 1)
     & only.cpu(0)
-    & (_IS_THIN | only.large(16 * WORTH_PYTHON, 0, 1))
+    & (_IS_THIN | only.large(16 * WORTH_PYTHON, 0, 1) | (_OUTLASTS_PYTHON & _is_looped))
     & _is_column_by_row,
 )
 def outer_product(op: OpOverload, a: Batched, b: Batched) -> Any:

@@ -32,3 +32,13 @@ def by_factor(op, n):
 def gradient(op, n):
     before, after = sizes(op, n)
     return Call(op, rand(2, 2, *after), after, [2, 2, *before], *corners(op))
+
+
+@example(aten.upsample_nearest2d.default, aten._upsample_nearest_exact2d.default)
+def doubled(op, n):
+    return Call(op, rand(2, 2, n // 2, n // 2), [n, n])
+
+
+@example(aten.upsample_nearest2d_backward.default, aten._upsample_nearest_exact2d_backward.default)
+def gradient_of_doubled(op, n):
+    return Call(op, rand(1, 2, n, n), [n, n], [1, 2, n // 2, n // 2], 2.0, 2.0)
