@@ -83,6 +83,12 @@ def test_vmapvjp(name):
     check(name, transforms.VMAP_VJP)
 
 
+@ops(transforms.NESTED_VJP)
+def test_vmapvmapvjp(name):
+    """As in per-sample gradients of an ensemble."""
+    check(name, transforms.NESTED_VJP, (EVERY_OP, None, None))
+
+
 @ops(transforms.IN_PLACE_VJP)
 def test_vmapvjp_inplace(name):
     check(name, transforms.IN_PLACE_VJP)
@@ -102,6 +108,11 @@ def test_vjpvmap(name):
 @ops(transforms.VMAP_JVP)
 def test_vmapjvp(name):
     check(name, transforms.VMAP_JVP)
+
+
+@ops(transforms.NESTED_JVP)
+def test_vmapvmapjvp(name):
+    check(name, transforms.NESTED_JVP, LIGHT)
 
 
 @ops(transforms.IN_PLACE_JVP)

@@ -342,11 +342,13 @@ VMAP = Transform("vmap", _values)
 IN_PLACE = Transform("in-place", _values, in_place=True)
 NESTED = Transform("vmap(vmap)", _values, depth=2)
 VMAP_VJP = Transform("vmap(vjp)", _vmap_of_vjp, "reverse")
+NESTED_VJP = Transform("vmap(vmap(vjp))", _vmap_of_vjp, "reverse", depth=2)
 IN_PLACE_VJP = Transform("in-place vmap(vjp)", _vmap_of_vjp, "reverse", in_place=True)
 COTANGENT = Transform("cotangent only", _vmap_of_pull_back, "reverse")
 VJP_VMAP = Transform("vjp(vmap)", _vjp_of_vmap, "reverse")
 VMAP_JVP = Transform("vmap(jvp)", _vmap_of_jvp, "forward")
 IN_PLACE_JVP = Transform("in-place vmap(jvp)", _vmap_of_jvp, "forward", in_place=True)
+NESTED_JVP = Transform("vmap(vmap(jvp))", _vmap_of_jvp, "forward", depth=2)
 JVP_GRAD = Transform("jvp(grad)", _hvp, "forward", order=2)
 VMAP_JVP_GRAD = Transform("vmap(jvp(grad))", _vmap_of_hvp, "forward", order=2)
 OLDER_VMAP = Transform("older vmap", _older_vmap_of_values)
@@ -364,8 +366,8 @@ OLDER = (
 )
 TRANSFORMS = (
     *(VMAP, IN_PLACE, NESTED),
-    *(VMAP_VJP, IN_PLACE_VJP, COTANGENT, VJP_VMAP),
-    *(VMAP_JVP, IN_PLACE_JVP),
+    *(VMAP_VJP, NESTED_VJP, IN_PLACE_VJP, COTANGENT, VJP_VMAP),
+    *(VMAP_JVP, NESTED_JVP, IN_PLACE_JVP),
     *(JVP_GRAD, VMAP_JVP_GRAD),
     *OLDER,
 )

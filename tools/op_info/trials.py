@@ -91,12 +91,15 @@ def _ways(count: int, written: frozenset[int], tied: int, depth: int) -> list[Ba
         places = {layout.places for layout in way[1]}
         return (None,) not in places, len(places)
 
+    def levels(layout: Layout) -> tuple[bool, ...]:
+        return tuple(place is not None for place in layout.places)
+
     ways = [
         (sizes, layouts)
         for sizes, layouts in batchings(count, set(written))
         if len(sizes) == depth
         and min(sizes) > 1
-        and len({layout.places == (None,) for layout in layouts[count - tied :]}) < 2
+        and len({levels(layout) for layout in layouts[count - tied :]}) < 2
     ]
     return sorted(ways, key=variety, reverse=True)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batchrules.authoring import Batched, Family, OpOverload, aten, only
@@ -42,4 +43,6 @@ def outer_product(op: OpOverload, a: Batched, b: Batched) -> Any:
         return NotImplemented
     if b.shape[1] < _SHORT_ROW and a.shape[0] * b.shape[1] >= _TAKES_BLAS:
         return NotImplemented
-    return Batched(a.move().contiguous() * b.move().contiguous())
+    # A zero tangent has no memory until it is cloned, nor would its product, which may be written.
+    column, row = (x.move().clone(memory_format=torch.contiguous_format) for x in (a, b))
+    return Batched(column * row)
