@@ -13,7 +13,7 @@ from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("attention")
 
-_IS_LARGE = native.BUILT & only.large(WORTH_PYTHON // 8)
+_IS_LARGE = native.BUILT & only.large(WORTH_PYTHON // 128)
 # Beyond this many numbers in a head's keys, BLAS has products that are worth its set-up.
 _MOST_NUMBERS = 64 * 64
 # With fewer queries, most lanes are idle.
