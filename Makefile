@@ -10,7 +10,7 @@ KERNEL_SOURCES := $(wildcard $(addprefix batchrules/native/cpp/,*.cpp *.h plumbi
 OPS_WITH_KERNELS := cdist or pdist or distance or grid_sample or bincount or histc or quantile \
 	or gru or lstm or rnn or affine_grid or unfold or scatter_reduce or extreme or mish \
 	or convolution or avg_pool or clone or for_cpu or masked_s or nonzero or searchsorted \
-	or histogram or layer_norm
+	or histogram or layer_norm or upsample or prelu
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-wrapv
 
 .PHONY: demo test test-all sanitize coverage lint benchmark benchmark-peers check-install

@@ -19,7 +19,14 @@ _MOST_GROWTH = 4
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
     if not (_is_beyond_kernel(x, weight, bias) and _is_well_formed(x, weight, bias, padding)):
         return NotImplemented
-    return _by_conv1d(x, weight, bias, padding)
+    taps, inputs, outputs = weight.shape
+    if taps * outputs > inputs or x.dtype.itemsize < 4:
+        return _by_conv1d(x, weight, bias, padding)
+    # Each tap's term is smaller than the copies that would put the channels first.
+    terms = (x @ weight.transpose(0, 1).flatten(1)).unflatten(-1, (taps, outputs))
+    padded = F.pad(terms, (0, 0, 0, 0, 0, 0, padding, padding))
+    steps = padded.size(0) - taps + 1
+    return sum((padded[tap : tap + steps, :, tap] for tap in range(taps)), bias).contiguous()
 
 
 @family.rewrite(aten.conv_tbc_backward)

@@ -20,4 +20,4 @@ def one_hot(labels: Tensor, num_classes: int) -> Any:
     if num_classes == -1:
         num_classes = int(labels.max()) + 1
     zeros = labels.new_zeros(*labels.shape, num_classes)
-    return zeros.scatter(-1, labels.unsqueeze(-1), 1)
+    return zeros.scatter_(-1, labels.unsqueeze(-1), 1)
