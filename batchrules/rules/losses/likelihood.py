@@ -27,13 +27,14 @@ def nll_loss(
 ) -> Any:
     if x.is_shared or not _suits_kernel(op, x, y, weight):
         return NotImplemented
-    weights, labels = None if weight is None else weight.value, y.expand()
+    labels, is_shared = y.expand(), weight is None or weight.is_shared
+    weights = weight.value if weight is not None and is_shared else None
     terms, nothing = op(_rows(x.move(), x), _rows(labels, x), weights, _NONE, ignored)
+    if weight is not None and not is_shared:  # The kernel takes one set of them.
+        terms = terms * _counts(labels, weight, ignored).reshape(terms.shape)
     if reduction == _NONE and x.ndim > 1:
         return Batched(terms.view(labels.shape)), Batched(nothing, None)
-    counts = labels != ignored
-    if weights is not None:
-        counts = weights[labels * counts].where(counts, 0)
+    counts = _counts(labels, weight, ignored)
     loss, total = _sums(terms, x), _sums(counts, x)
     return Batched(loss / total if reduction == _MEAN else loss), Batched(total)
 
@@ -59,6 +60,8 @@ def nll_loss_backward(
         return NotImplemented
     if ask.has_tangent(grad.value):  # The kernel has no forward mode of its own.
         return NotImplemented
+    if weight is not None and not weight.is_shared:
+        return NotImplemented
     labels, slopes = y.expand(), grad.move(ndim=y.ndim)
     if reduction == _MEAN:
         slopes = slopes / total.move(ndim=y.ndim)
@@ -68,6 +71,15 @@ def nll_loss_backward(
     operands = (_rows(tensor, x) for tensor in (slopes, scores, labels))
     rows = op(*operands, weight and weight.value, _NONE, ignored, unread)
     return Batched(rows.view(scores.shape))
+
+
+def _counts(labels: Tensor, weight: Batched | None, ignored: int) -> Tensor:
+    """How much each label counts."""
+    counts = labels != ignored
+    if weight is None:
+        return counts
+    picked = weight.expand().gather(1, (labels * counts)[..., None].flatten(1))
+    return picked.view(labels.shape).where(counts, 0)
 
 
 def _rows(batch: Tensor, x: Batched) -> Tensor:
@@ -83,7 +95,7 @@ def _sums(terms: Tensor, x: Batched) -> Tensor:
 
 
 def _suits_kernel(op: OpOverload, x: Batched, y: Batched, weight: Batched | None) -> bool:
-    """The kernel takes one set of weights, and in half precision each term would round twice."""
+    """In half precision each term would round twice."""
     shape = x.shape
     return (
         len(shape) in _RANKS[op]
@@ -91,5 +103,5 @@ def _suits_kernel(op: OpOverload, x: Batched, y: Batched, weight: Batched | None
         and 0 not in shape
         and x.dtype in (torch.float32, torch.float64)
         and y.dtype == torch.int64
-        and (weight is None or (weight.is_shared and weight.ndim == 1))
+        and (weight is None or (weight.shape, weight.dtype) == (shape[:2][-1:], x.dtype))
     )
