@@ -19,6 +19,7 @@ from tools.benchmark.table import Row, chosen, ratio
 
 _SHAPES = 150
 _SECONDS_PER_TURN = 1e-4
+_MOST_DRAWS = 1000
 
 # The name of what was picked, then what it replaces and the pick itself. None is no trial.
 Trial = tuple[str, Callable[[], object], Callable[[], object]] | None
@@ -40,8 +41,9 @@ def sweep(
 ) -> Iterator[Row]:
     draw, gains = random.Random(0), collections.defaultdict(list)
     for _ in chosen(map(str, range(shapes)), pattern):
-        while (trial := trial_of(draw)) is None:
-            pass
+        trial = next(filter(None, (trial_of(draw) for _ in range(_MOST_DRAWS))), None)
+        if trial is None:  # Some picks are never made on this CPU.
+            break
         name, *runs = trial
         before, picked = (Contender(run) for run in runs)
         times = race({"before": before, "picked": picked}, _SECONDS_PER_TURN)
