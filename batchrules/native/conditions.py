@@ -9,7 +9,7 @@ from batchrules.native import library
 
 
 def _has_untuned_mkl() -> bool:
-    """MKL has its vectorised ``exp`` and ``tanh`` for Intel's CPUs, and slow ones for AMD's."""
+    """MKL takes slow paths on AMD's CPUs, as for ``exp``, ``tanh`` and thin products."""
     best = library.best()
     return (
         isinstance(best, library.Library) and best.is_on_amd and torch.backends.mkl.is_available()

@@ -53,8 +53,21 @@ def _reaches_a_rule(contender: Contender) -> bool:
 
 
 def _range(gains: list[float]) -> str:
+    if not gains:
+        return "0"
     mean, least, most = (ratio(of(gains)) for of in (statistics.geometric_mean, min, max))
     return f"{len(gains)}: {mean} ({least} to {most})"
+
+
+class _Gain(nn.Module):
+    """Gives the next layer's input a gradient, by ops that have no rule of ours."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gain * x
 
 
 def _linear(draw: random.Random) -> Layer:
@@ -69,12 +82,12 @@ def _convolution(draw: random.Random) -> Layer:
 
 def _group_norm(draw: random.Random) -> Layer:
     channels, side = 4 * between(draw, 0, 4), between(draw, 2, 6)
-    return nn.Sequential(nn.PReLU(), nn.GroupNorm(4, channels)), (channels, side, side)
+    return nn.Sequential(_Gain(), nn.GroupNorm(4, channels)), (channels, side, side)
 
 
 def _layer_norm(draw: random.Random) -> Layer:
     width = between(draw, 4, 10)
-    return nn.Sequential(nn.PReLU(), nn.LayerNorm(width)), (between(draw, 0, 8), width)
+    return nn.Sequential(_Gain(), nn.LayerNorm(width)), (between(draw, 0, 8), width)
 
 
 _LAYERS: dict[str, Callable[[random.Random], Layer]] = {

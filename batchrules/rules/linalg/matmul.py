@@ -5,18 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrules import native
 from batchrules.authoring import Batched, Family, OpOverload, aten, only
 from batchrules.rules.sizes import WORTH_PYTHON
 
 family = Family("matmul")
 
 
-# ATen's own loop, which is slow, takes slices of up to 400 elements, and BLAS the others. A tuned
-# BLAS loses little, and wins where rows are shorter than a vector. Slices that small show in
-# factors that are large beside their product.
-_IS_THIN = only.large(WORTH_PYTHON, 0, 1) & only.large(WORTH_PYTHON // 4)
+# ATen's own loop takes slices of up to 400 elements, and BLAS the others. A tuned BLAS is as fast
+# as this rule, and any BLAS wins where rows are shorter than a vector.
 _SHORT_ROW, _TAKES_BLAS = 8, 400
-# Against that loop, which is twenty times slower, far fewer elements repay the rule.
+_HAS_SLOW_BLAS = native.UNTUNED_MKL | only.dtype(0, torch.float16)
+# BLAS pays for each slice. Many small ones show in factors that are large beside their product.
+_IS_THIN = only.large(WORTH_PYTHON, 0, 1) & only.large(WORTH_PYTHON // 4)
+_BEATS_BLAS = _HAS_SLOW_BLAS & (_IS_THIN | only.large(16 * WORTH_PYTHON, 0, 1))
+# Against ATen's loop, which is twenty times slower, far fewer elements repay the rule.
 _OUTLASTS_PYTHON = only.large(WORTH_PYTHON // 8, 0, 1) & only.large(WORTH_PYTHON // 64)
 
 
@@ -34,7 +37,7 @@ def _is_column_by_row(a: Tensor, b: Tensor) -> bool:
     with_op=True,
     when=only.size(0, 1, 1)
     & only.cpu(0)
-    & (_IS_THIN | only.large(16 * WORTH_PYTHON, 0, 1) | (_OUTLASTS_PYTHON & _is_looped))
+    & (_BEATS_BLAS | (_OUTLASTS_PYTHON & _is_looped))
     & _is_column_by_row,
 )
 def outer_product(op: OpOverload, a: Batched, b: Batched) -> Any:
