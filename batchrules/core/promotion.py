@@ -69,9 +69,9 @@ def _as_tensor(partner: Tensor | None, item: Any) -> Tensor:
     exact = torch.tensor(item, dtype=widest, device="cpu")
     if partner is None:
         return exact
-    if exact.is_floating_point() and partner.is_floating_point() and partner.dim():
-        return exact
-    return exact.to(torch.result_type(partner, item))
+    promoted = torch.result_type(partner, item)
+    # The cast may round or wrap the number, so it is the last resort.
+    return exact if torch.result_type(partner, exact) == promoted else exact.to(promoted)
 
 
 def _kind(dtype: torch.dtype) -> str:

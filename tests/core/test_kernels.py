@@ -201,3 +201,15 @@ def test_a_call_that_fails_the_quick_test_goes_straight_to_pytorch(register):
     ):
         batchrules.check(lambda x: x.sin() + x[0].sin(), rand(3, 2, 4))
     assert seen == [(4,)]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("number", [3, 300, 70_000, 0.1])
+@pytest.mark.parametrize("is_concerned", [True, False])
+@pytest.mark.parametrize("name", ["mul", "div"])
+@pytest.mark.parametrize("register", [batchrules.rule, batchrules.rewrite])
+def test_a_python_number_is_handed_on_whole(register, name, is_concerned, number, dtype):
+    x = (torch.arange(6).view(2, 3) / (8 if dtype.is_floating_point else 1)).to(dtype)
+    declining = register(getattr(aten, name).Tensor, when=lambda x, y: is_concerned)
+    with registered(declining, lambda x, y: NotImplemented):
+        batchrules.check(lambda x: getattr(torch, name)(x, number), x)
