@@ -66,9 +66,12 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
     def kernel(keyset: Any, /, *given: Any, **given_kwargs: Any) -> Any:
         entries = stack.concerned(given, given_kwargs)
         if not entries:
-            if sig.has_number(given):
-                return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
-            return previous(keyset, *given, **given_kwargs)
+            try:  # Looking for numbers first would slow every call.
+                return previous(keyset, *given, **given_kwargs)
+            except RuntimeError:
+                if not promotion.has_number(sig, *sig.complete(given, given_kwargs)):
+                    raise
+            return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
         level = layers.current_level()
         if level is None:
             raise RuntimeError(
@@ -162,9 +165,12 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
     def kernel(keyset: Any, /, *given: Any, **given_kwargs: Any) -> Any:
         entries = stack.concerned(given, given_kwargs)
         if not entries:
-            if sig.has_number(given):
-                return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
-            return previous(keyset, *given, **given_kwargs)
+            try:  # Looking for numbers first would slow every call.
+                return previous(keyset, *given, **given_kwargs)
+            except RuntimeError:
+                if not promotion.has_number(sig, *sig.complete(given, given_kwargs)):
+                    raise
+            return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
         if dispatcher.awaits_autocast(keyset):
             return dispatcher.call_autocast(op, keyset, given, given_kwargs)
         args, kwargs = sig.complete(given, given_kwargs)

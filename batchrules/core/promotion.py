@@ -49,15 +49,18 @@ def as_in_eager(sig: Signature, rule: Function) -> Function:
     return run
 
 
+def has_number(sig: Signature, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a Python number stands in a tensor's place, as in ``x * 2``."""
+    return not all(isinstance(item, Tensor) for item in items_at(sig.tensors, args, kwargs))
+
+
 def numbers_as_tensors(
     sig: Signature, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """A kernel may be given a Python number in a tensor's place, but cannot hand one on."""
-    items = list(items_at(sig.tensors, args, kwargs))
-    tensors = [item for item in items if isinstance(item, Tensor)]
-    if len(tensors) == len(items):
+    if not has_number(sig, args, kwargs):
         return args, kwargs
-    partner = tensors[0] if tensors else None
+    partner = next((x for x in items_at(sig.tensors, args, kwargs) if isinstance(x, Tensor)), None)
     return map_at(sig.tensors, functools.partial(_as_tensor, partner), args, kwargs)
 
 

@@ -15,7 +15,6 @@ from batchrules._torch.dispatcher import OpOverload
 # Where an argument arrives: its position, or its name if it is keyword-only.
 Slot = int | str
 
-_NUMBERS = frozenset((bool, int, float, complex))
 _UNTAGGED_POINTWISE = {"eq_", "ne_", "lt_", "le_", "gt_", "ge_", "floor_divide_"}
 
 
@@ -31,9 +30,6 @@ class Signature:
         self.tensors = tuple(slot for slot, a in arguments.items() if _holds_tensors(a))
         self.tensor_lists = frozenset(
             i for i, a in enumerate(schema.arguments) if _lists_tensors(a)
-        )
-        self._required_tensors = tuple(
-            i for i, a in enumerate(schema.arguments) if str(a.type) == "Tensor" and i in arguments
         )
         self.written = tuple(slot for slot, a in arguments.items() if _is_written(a))
         self.result_is_tensor = tuple(_holds_tensors(r) for r in schema.returns)
@@ -59,13 +55,6 @@ class Signature:
     ) -> tuple[list[Any], dict[str, Any]]:
         """The dispatcher leaves out arguments that equal their defaults; put them back."""
         return [*args, *self.defaults[len(args) :]], {**self.keyword_defaults, **kwargs}
-
-    def has_number(self, args: Sequence[Any]) -> bool:
-        """Whether a Python number stands in a tensor's place, as in ``x * 2``."""
-        for slot in self._required_tensors:  # noqa: SIM110, as ``any`` is slower.
-            if type(args[slot]) in _NUMBERS:
-                return True
-        return False
 
     def misfit(self, parameters: inspect.Signature) -> str | None:
         """Why a function with these cannot take this op's arguments, or None if it can."""
