@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.func import grad, jvp, vjp, vmap
+from torch.func import functionalize, grad, jvp, vjp, vmap
 from torch.testing import assert_close
 
 from batchrules import loop, sequential
@@ -162,6 +162,43 @@ def test_gradient_of_a_tangent_of_solve():
     a, b = rand(3, 3) + 6 * torch.eye(3), rand(3, 1)
     got = grad(lambda a: jvp(lambda b: torch.linalg.solve(a, b), (b,), (b,))[1].sum())(a)
     assert_close(got, plain_grad(lambda a: (a.inverse() @ b).sum(), a.requires_grad_()))
+
+
+SOLVED = {
+    "det": (torch.linalg.det, formulas.det),
+    "slogdet": (lambda a: torch.linalg.slogdet(a)[1], lambda a: formulas.det(a).abs().log()),
+    "solve": (lambda a: torch.linalg.solve(a, a.T), lambda a: a.inverse() @ a.T),
+    "vector": (lambda a: torch.linalg.solve(a, a[0]), lambda a: a.inverse() @ a[0]),
+    "right": (
+        lambda a: torch.linalg.solve(a, a.T[:2], left=False),
+        lambda a: a.T[:2] @ a.inverse(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SOLVED)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("place", range(3), ids=["inside", "between", "outside"])
+def test_second_tangent_of_a_solver_under_functionalize(name, dtype, place):
+    """PyTorch's is wrong, and between the two its own factorization raises."""
+    function, formula = SOLVED[name]
+    matrices, direction = torch.randn(2, 3, 3, dtype=dtype), torch.randn(3, 3, dtype=dtype)
+    matrices[0] += 6 * torch.eye(3).roll(1, 0)  # Its rows are swapped in a cycle.
+    matrices[1] += 6 * torch.eye(3).flip(0)
+
+    def tangent(f):
+        return lambda a: jvp(f, (a,), (direction,))[1]
+
+    def plain_tangent(f):
+        return lambda a: torch.autograd.functional.jvp(f, a, direction, create_graph=True)[1]
+
+    transforms = [tangent, tangent]
+    transforms.insert(place, functionalize)
+    for transform in transforms:
+        function = transform(function)
+    expected = loop(plain_tangent(plain_tangent(formula)))(matrices)
+    assert_close(function(matrices[0]), expected[0])
+    assert_close(vmap(function)(matrices), expected)
 
 
 def test_sequential_gives_each_slice_its_own_gradient_beside_a_shared_term():

@@ -6,6 +6,7 @@ Under a transform the backward of ``det`` also takes an SVD, whose gradient is N
 values are equal.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -26,15 +27,22 @@ def solve(op: OpOverload, a: Tensor, b: Tensor, *, left: bool, **options: bool) 
     is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
     b = b[..., None] if is_vector else b
     if "Functionalize" in ask.transforms():  # The tangent of lu_solve would lose its derivative.
-        inverse = torch.linalg.inv_ex(a).inverse
         with without_autocast():
-            x = inverse @ b if left else b @ inverse
-        x = x.mT.contiguous().mT if left else x
+            x = _solve_by_triangles(a, b, left)
     else:
         factors, pivots, _ = torch.linalg.lu_factor_ex(a)
         x = torch.linalg.lu_solve(factors, pivots, b, left=left)
     x = x[..., 0] if is_vector else x
     return x if isinstance(fused, Tensor) else (x, fused[1])
+
+
+def _solve_by_triangles(a: Tensor, b: Tensor, left: bool) -> Tensor:
+    swaps, lower, upper = torch.linalg.lu(a)
+    undo = functools.partial(torch.linalg.solve_triangular, left=left)
+    if left:
+        x = undo(upper, undo(lower, swaps.mT @ b, upper=False), upper=True)
+        return x.mT.contiguous().mT
+    return undo(lower, undo(upper, b, upper=True), upper=False) @ swaps.mT
 
 
 @family.rewrite(aten.linalg_det.default, aten.det.default, with_op=True)
@@ -66,14 +74,20 @@ def log_det(op: OpOverload, a: Tensor) -> Any:
     if not (_is_square(a) and ask.tangent_is_differentiated(a)):
         return NotImplemented
     sign, diagonal = _factors_of_determinant(a)
-    sign = sign * (diagonal.sgn() if a.is_complex() else diagonal.detach().sgn()).prod(-1)
-    size = diagonal.abs().log().sum(-1)
+    if a.is_complex():  # Under functionalize, the tangents of prod and abs have no derivative.
+        sign = sign * diagonal.sgn().cumprod(-1)[..., -1]
+        size = diagonal.real.hypot(diagonal.imag).log().sum(-1)
+    else:
+        sign, size = sign * diagonal.detach().sgn().prod(-1), diagonal.abs().log().sum(-1)
     return sign.log() + size if op is aten.logdet.default else (sign, size)
 
 
 def _factors_of_determinant(a: Tensor) -> tuple[Tensor, Tensor]:
     """The sign of the row swaps, and the diagonal of U."""
-    factors, pivots, _ = torch.linalg.lu_factor_ex(a)
+    if "Functionalize" in ask.transforms():  # The tangent of lu_factor would have no derivative.
+        factors, pivots = torch.linalg.lu(a).U, torch.linalg.lu_factor_ex(a.detach()).pivots
+    else:
+        factors, pivots, _ = torch.linalg.lu_factor_ex(a)
     swaps = (pivots != torch.arange(1, a.size(-1) + 1, device=a.device)).sum(-1)
     return (1 - 2 * (swaps % 2)).to(a.dtype), factors.diagonal(dim1=-2, dim2=-1)
 
