@@ -66,12 +66,7 @@ def rule_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
     def kernel(keyset: Any, /, *given: Any, **given_kwargs: Any) -> Any:
         entries = stack.concerned(given, given_kwargs)
         if not entries:
-            try:  # Looking for numbers first would slow every call.
-                return previous(keyset, *given, **given_kwargs)
-            except RuntimeError:
-                if not promotion.has_number(sig, *sig.complete(given, given_kwargs)):
-                    raise
-            return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
+            return _pass_by(previous, sig, keyset, given, given_kwargs)
         level = layers.current_level()
         if level is None:
             raise RuntimeError(
@@ -165,12 +160,7 @@ def rewrite_kernel(op: OpOverload, stack: Stack, previous: Kernel) -> Kernel:
     def kernel(keyset: Any, /, *given: Any, **given_kwargs: Any) -> Any:
         entries = stack.concerned(given, given_kwargs)
         if not entries:
-            try:  # Looking for numbers first would slow every call.
-                return previous(keyset, *given, **given_kwargs)
-            except RuntimeError:
-                if not promotion.has_number(sig, *sig.complete(given, given_kwargs)):
-                    raise
-            return _delegate(previous, sig, keyset, *sig.complete(given, given_kwargs))
+            return _pass_by(previous, sig, keyset, given, given_kwargs)
         if dispatcher.awaits_autocast(keyset):
             return dispatcher.call_autocast(op, keyset, given, given_kwargs)
         args, kwargs = sig.complete(given, given_kwargs)
@@ -249,6 +239,19 @@ def _refuse_shared_targets(sig: Signature, args: list[Any], kwargs: dict[str, An
                 "memory. Use batchrules.vmap in place of torch.func.vmap, or the out-of-place op, "
                 "or make the target from a batched tensor, as in x.new_zeros(...)."
             )
+
+
+def _pass_by(
+    previous: Kernel, sig: Signature, keyset: Any, given: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Hand on a call that concerns no entry. Looking for numbers first would slow each one."""
+    try:
+        return previous(keyset, *given, **kwargs)
+    except RuntimeError:
+        args, kwargs = sig.complete(given, kwargs)
+        if not promotion.has_number(sig, args, kwargs):
+            raise
+    return _delegate(previous, sig, keyset, args, kwargs)
 
 
 def _delegate(

@@ -66,9 +66,7 @@ def test_a_number_promotes_as_beside_ordinary_zeros(name):
     with batchrules.installed():
         for zero, number in itertools.product(zeros(), NUMBERS):
             dense = torch.zeros(zero.shape, dtype=zero.dtype)
-            if (
-                outcome(op, dense, number) == "raises"
-            ):  # Since 2.14, bfloat16 with a complex number.
+            if outcome(op, dense, number) == "raises":  # Since torch 2.14.
                 assert (zero.dtype, number) == (torch.bfloat16, 1j)
                 continue
             torch.testing.assert_close(op(zero, number).clone(), op(dense, number))

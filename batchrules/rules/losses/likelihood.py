@@ -30,11 +30,14 @@ def nll_loss(
     labels, is_shared = y.expand(), weight is None or weight.is_shared
     weights = weight.value if weight is not None and is_shared else None
     terms, nothing = op(_rows(x.move(), x), _rows(labels, x), weights, _NONE, ignored)
-    if weight is not None and not is_shared:  # The kernel takes one set of them.
-        terms = terms * _counts(labels, weight, ignored).reshape(terms.shape)
+    counts = None
+    if not is_shared:  # The kernel takes one set of weights.
+        counts = _counts(labels, weight, ignored)
+        terms = terms * counts.reshape(terms.shape)
     if reduction == _NONE and x.ndim > 1:
         return Batched(terms.view(labels.shape)), Batched(nothing, None)
-    counts = _counts(labels, weight, ignored)
+    if counts is None:
+        counts = _counts(labels, weight, ignored)
     loss, total = _sums(terms, x), _sums(counts, x)
     return Batched(loss / total if reduction == _MEAN else loss), Batched(total)
 
